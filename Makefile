@@ -2,9 +2,10 @@ PYTHON ?= python3
 # Any PyTorch from 2.11 on will do. Where your index has a CPU build, it is by far the smaller download.
 TORCH ?= torch==2.13.0
 OLDEST_TRITON := triton==3.6.0
+LIBRARIES := liger-kernel==0.8.7 fla-core==0.6.2 flag-gems==5.0.2 einops pyyaml sqlalchemy
 BIN := .venv/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench compatibility clean
 
 demo: .venv/ready
 	$(BIN)/python benchmarks/demo.py
@@ -23,8 +24,11 @@ lint: .venv/ready
 bench: .venv/ready
 	$(BIN)/python benchmarks/run.py
 
+compatibility: .triton-oldest/ready .libraries/ready
+	$(BIN)/python compatibility/run.py
+
 clean:
-	rm -rf .venv .triton-oldest
+	rm -rf .venv .triton-oldest .libraries
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -34,4 +38,8 @@ clean:
 
 .triton-oldest/ready: .venv/ready
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .triton-oldest "$(OLDEST_TRITON)"
+	touch $@
+
+.libraries/ready: .venv/ready
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .libraries $(LIBRARIES)
 	touch $@
