@@ -173,6 +173,22 @@ def operators_registered_for_cuda_get_its_tensors():
 
 
 @check
+def products_may_come_out_wider():
+    x, total = on_gpu().bfloat16(), on_gpu()
+    exact = x.float() @ x.float()
+    with torch.autocast("cuda"):
+        products = torch.mm(x, x, out_dtype=torch.float32), torch.bmm(x[None], x[None], out_dtype=torch.float32)[0]
+    for product in products:
+        assert product.is_cuda
+        torch.testing.assert_close(product, exact)
+    expected = total + 2 * exact
+    torch.addmm(total, x, x, out_dtype=torch.float32, alpha=2, out=total)
+    torch.testing.assert_close(total, expected)
+    with pytest.raises(RuntimeError, match="cannot make"):
+        torch.mm(x, x, out_dtype=torch.float16)
+
+
+@check
 def compiled_functions():
     def function(x):
         return double(x + torch.ones(4, device="cuda") + torch.ones(4).cuda())
