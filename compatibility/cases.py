@@ -1,6 +1,7 @@
 """What a suite is made of: cases, and the comparisons that they make."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,18 @@ def case(name: str | None = None, *, sample: bool = False) -> Callable[[Callable
         assert (name or run.__name__) not in CASES
         CASES[name or run.__name__] = Case(run, sample)
         return run
+
+    return register
+
+
+def variants(*, sample: str | None = None, **options: dict[str, Any]) -> Callable[[Callable[..., object]], None]:
+    """A case with the function's defaults, called `plain`, and one for each set of options. `sample` names one."""
+
+    def register(run: Callable[..., object]) -> None:
+        named = {"plain": {}, **options}
+        assert sample is None or sample in named
+        for name, keywords in named.items():
+            case(f"{run.__name__}-{name}", sample=name == sample)(partial(run, **keywords))
 
     return register
 
