@@ -140,6 +140,8 @@ def _arithmetic(op: Op, x: Range, y: Range) -> Range | None:
     if kind in (ops.MIN, ops.MAX):
         pick = min if kind is ops.MIN else max
         return Range(pick(x.lo, y.lo), pick(x.hi, y.hi), common)
+    if kind is ops.MINU and max(x.lo, y.lo) >= 0:
+        return Range(0, min(side.hi for side in (x, y) if side.lo >= 0), common)
     if kind is ops.ABS:
         return Range(0, x.magnitude, x.multiple)
     if kind is ops.AND and max(x.lo, y.lo) >= 0:

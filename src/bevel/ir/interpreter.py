@@ -51,16 +51,26 @@ class _Scheduler:
     def __init__(self, kernel: Kernel, launch: Launch, programs: Sequence[int], make: MakeProgram) -> None:
         self.kernel, self.launch, self.programs, self.make = kernel, launch, programs, make
         self.started = self.spins = 0
-        self.turn = threading.Lock()
+        self.turn = threading.RLock()  # only its owner can release it, wherever Ctrl-C lands
         self.helpers: list[threading.Thread] = []
+        self.running: set[Program] = set()
         self.failure: BaseException | None = None
 
     def run(self) -> None:
-        self.work()
-        for helper in self.helpers:
-            helper.join()
+        try:
+            self.work()
+            for helper in self.helpers:
+                helper.join()
+        except BaseException as failure:  # Ctrl-C, while another thread has the turn
+            self.stop(failure)
         if self.failure:
-            raise self.failure
+            with self.turn:  # no program touches memory after this
+                raise self.failure
+
+    def stop(self, failure: BaseException) -> None:
+        self.failure = self.failure or failure
+        for program in list(self.running):
+            program.stopped_by = self.failure
 
     def work(self) -> None:
         with self.turn, np.errstate(all="ignore"):
@@ -68,9 +78,12 @@ class _Scheduler:
                 while self.started < len(self.programs) and not self.failure:
                     self.started += 1
                     program = self.make(self.kernel, self.launch, self.programs[self.started - 1], self.spin)
+                    self.running.add(program)
+                    program.stopped_by = self.failure
                     program.run(self.kernel.body, self.launch.args)
+                    self.running.remove(program)
             except BaseException as failure:
-                self.failure = self.failure or failure
+                self.stop(failure)
 
     def spin(self) -> None:
         self.spins += 1
@@ -88,6 +101,8 @@ class _Scheduler:
 
 
 class Program:
+    stopped_by: BaseException | None = None
+
     def __init__(self, kernel: Kernel, launch: Launch, number: int, let_others_run: Callable[[], None]) -> None:
         self.kernel, self.launch, self.number, self.spin = kernel, launch, number, let_others_run
         self.values: dict[Value, Array] = {}
@@ -97,6 +112,8 @@ class Program:
         return value.array if isinstance(value, Const) else self.values[value]
 
     def run(self, region: Region, args: Sequence[Array]) -> list[Array]:
+        if self.stopped_by:
+            raise self.stopped_by
         values = self.values
         values.update(zip(region.params, args))
         for op in region.ops:

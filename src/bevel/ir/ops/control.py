@@ -190,7 +190,8 @@ def _call(machine: Machine, op: Op) -> None:
     raise BevelError("unsupported-op", "only the CPU target can call a native function", op.loc)
 
 
-# Calls the C function at the first operand's address with the others. `bevel check` reaches its runtime this way.
+# Calls the C function at the first operand's address with the others, and ends the launch unless it returns 0.
+# `bevel check` reaches its runtime this way.
 CALL = declare(OpDef("call", _infer_call, execute=_call, effect=Effect.READS | Effect.WRITES | Effect.ORDERS))
 
 

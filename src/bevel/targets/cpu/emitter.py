@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,12 +15,13 @@ from bevel.ir.types import I64, INT_OF_WIDTH
 from bevel.passes.runner import Options
 from bevel.targets.cpu.emit_arithmetic import Arithmetic
 from bevel.targets.cpu.emit_memory import Memory, lane_numbers
+from bevel.targets.cpu.fuel import Fuel
 from bevel.targets.cpu.llvm_text import INT32, INT64, PTR, VOID, Function, Reg, Ty, constant, element_of
 from bevel.targets.cpu.machine import cpu_named
 
 _ARGUMENTS, _JOB = Reg(PTR, "%arguments"), Reg(PTR, "%job")
 _NEAREST_LEVEL, _DATA_CACHE = 3, 1  # as `llvm.prefetch` numbers them
-STOPPED = -1  # what `run` returns when a report or another program's failure ends the launch
+STOPPED = -1  # what `run` returns when an exception, in this program or another, ends the launch
 
 
 @dataclass
@@ -67,6 +69,7 @@ class _Emitter:
                 for operand in op.operands[is_base:]:
                     if not operand.shape:
                         self.splats[operand][lanes] = None
+        self.fuel = Fuel(self.f, self.ranges, body, self.stop_unless_zero)
         self.region(body, [_ARGUMENTS])
         self.f.do("ret i32 0")
         return self.f.text(header)
@@ -105,7 +108,7 @@ class _Emitter:
         if kind is ops.WHILE:
             return self.while_loop(op)
         if kind is ops.IF:
-            return f.branch(self.reg(op.args[0]), *(lambda arm=arm: self.region(arm) for arm in op.regions))
+            return self.fuel.branch(op, self.reg(op.args[0]), *(lambda arm=arm: self.region(arm) for arm in op.regions))
         if kind is ops.BROADCAST:
             return [self.reg(op.args[0], _lanes(op))]
         if kind is ops.RESHAPE:
@@ -132,7 +135,8 @@ class _Emitter:
             self.leave_unless(self.reg(op.args[0]), len(self.module.assumptions))
         elif kind is ops.CALL:
             function, *args = self.each(op.args)
-            f.do(f"call void {f.let(PTR, f'inttoptr {function} to ptr').name}({', '.join(map(str, args))})")
+            callee = f.let(PTR, f"inttoptr {function} to ptr").name
+            self.stop_unless_zero(f.let(INT32, f"call i32 {callee}({', '.join(map(str, args))})"))
         elif kind is ops.PRINT:
             self.report(op, op.args)
         elif kind is ops.ASSERT:
@@ -149,6 +153,9 @@ class _Emitter:
         f.do(f"ret i32 {status}")
         f.start(stay)
 
+    def stop_unless_zero(self, status: Reg) -> None:
+        self.leave_unless(self.f.binary("icmp eq", status, 0), STOPPED)
+
     def report(self, op: Op, values: Sequence[Value]) -> list[Reg]:
         """Hand the program's ids, the lane and the value's bits to Python."""
         f, fields = self.f, [*op.many("program"), *op.many("lane"), *values]
@@ -158,9 +165,8 @@ class _Emitter:
             f.do(
                 f"store {f.convert('zext', bits, INT64)}, {f.let(PTR, f'getelementptr i64, {record}, i64 {position}')}"
             )
-        stops = f.call(INT32, "bevel_report", _ARGUMENTS, INT32.number(len(self.module.reports)), record)
+        self.stop_unless_zero(f.call(INT32, "bevel_report", _JOB, INT64.number(len(self.module.reports)), record))
         self.module.reports.append(op)
-        self.leave_unless(f.binary("icmp eq", stops, 0), STOPPED)
         return []
 
     def for_loop(self, op: Op) -> Sequence[Reg]:
@@ -169,7 +175,7 @@ class _Emitter:
         start, stop, step = (f.convert("sext", bound, INT64) for bound in self.each(op.args[:3]))
         may_wrap = self.ranges[op.args[1]].hi + self.ranges[op.args[2]].hi > I64.limits[1]
 
-        def trip(current: list[Reg]) -> tuple[Reg, list[Reg]]:
+        def trip(stop: Reg, current: list[Reg]) -> tuple[Reg, list[Reg]]:
             counter, *carried = current
             yields = self.region(op.regions[0], [f.convert("trunc", counter, self.reg(op.args[0]).ty), *carried])
             following = f.binary("add" if may_wrap else "add nsw", counter, step)
@@ -180,10 +186,13 @@ class _Emitter:
             )
             return again, [following, *yields]
 
+        def loop() -> Sequence[Reg]:
+            return self.fuel.count(op, [start, *inits], stop, lambda end: functools.partial(trip, end))[1:]
+
         if self.ranges[op.args[0]].hi < self.ranges[op.args[1]].lo and self.ranges[op.args[2]].lo > 0:
-            return f.repeat([start, *inits], trip)[1:]
+            return loop()
         enters = f.binary("and", f.binary("icmp slt", start, stop), f.binary("icmp sgt", step, 0))
-        return f.branch(enters, lambda: f.repeat([start, *inits], trip)[1:], lambda: inits)
+        return self.fuel.branch(op, enters, loop, lambda: inits)
 
     def while_loop(self, op: Op) -> Sequence[Reg]:
         f, results = self.f, list[Reg]()
@@ -194,10 +203,10 @@ class _Emitter:
 
             def body() -> list[Reg]:
                 if ops.may_wait(op):
-                    self.leave_unless(f.binary("icmp eq", f.call(INT32, "bevel_spin", _JOB), 0), STOPPED)
+                    self.stop_unless_zero(f.call(INT32, "bevel_spin", _JOB))
                 return self.region(op.regions[1], passed)
 
-            return go_on, f.branch(go_on, body, lambda: carried)
+            return go_on, self.fuel.branch(op, go_on, body, lambda: carried)
 
-        f.repeat(self.each(op.args), trip)
+        self.fuel.repeat(op, self.each(op.args), trip)
         return results

@@ -1,16 +1,19 @@
 ; The launcher and the thread pool. They run outside the GIL; pool.py loads them and owns their memory.
 
-; A compiled kernel: run, check, bytes of scratch, the rough cost of a program, whether a program may wait for another.
-%Kernel = type { ptr, ptr, i64, i64, i64 }
+; A compiled kernel: run, check, bytes of scratch, the rough cost of a program, whether a program may wait for another,
+; and the Python function that takes its prints and failed assertions.
+%Kernel = type { ptr, ptr, i64, i64, i64, ptr }
 
 ; 0 threads to use, 1 the key of each thread's scratch, 2 GOMP_parallel, 3 omp_get_max_threads,
 ; 4 workers started, 5 whether a launch has the workers, 6 the count of jobs posted, 7 the job, 8 workers inside it,
-; 9 a mutex, 10 "a job is posted", 11 "the last worker has left", 12 omp_get_thread_num, 13 seats given to workers.
-%Pool = type { i64, i64, ptr, ptr, i64, i64, i64, ptr, i64, [16 x i64], [16 x i64], [16 x i64], ptr, i64 }
+; 9 a mutex, 10 "a job is posted", 11 "the last worker has left", 12 omp_get_thread_num, 13 seats given to workers,
+; 14 Python's main thread, 15 the Python function that keeps a launch's exception.
+%Pool = type { i64, i64, ptr, ptr, i64, i64, i64, ptr, i64, [16 x i64], [16 x i64], [16 x i64], ptr, i64, i64, ptr }
 
 ; 0 the kernel, 1 the arguments, 2 the pool, 3 programs, 4 programs taken at a time, 5 the status, 6 threads,
-; 7 how many queues, 8 the queues, 9 spins, 10 the next program when last looked at, 11 extra threads running.
-%Job = type { ptr, ptr, ptr, i64, i64, i64, i64, i64, ptr, i64, i64, i64 }
+; 7 how many queues, 8 the queues, 9 spins, 10 the next program when last looked at, 11 extra threads running,
+; 12 threads that are taking programs, 13 when signals were last looked for.
+%Job = type { ptr, ptr, ptr, i64, i64, i64, i64, i64, ptr, i64, i64, i64, i64, i64 }
 
 ; The next program and the end of a share of the grid, on a cache line of their own. A thread has the same share in
 ; every launch, so it finds its data in its own caches, and helps the others once it is done. Programs that may wait
@@ -34,7 +37,10 @@ declare void @free(ptr)
 declare i64 @llvm.smin.i64(i64, i64)
 declare i64 @llvm.smax.i64(i64, i64)
 
+@the_pool = internal global ptr null
+
 define void @bevel_init(ptr %pool) {
+  store ptr %pool, ptr @the_pool
   %key = getelementptr %Pool, ptr %pool, i32 0, i32 1
   %mutex = getelementptr %Pool, ptr %pool, i32 0, i32 9
   %posted = getelementptr %Pool, ptr %pool, i32 0, i32 10
@@ -46,8 +52,9 @@ define void @bevel_init(ptr %pool) {
   ret void
 }
 
-; This thread's scratch, grown to hold `size` bytes; null if memory ran out. Its first line holds its capacity.
-define internal ptr @scratch(ptr %pool, i64 %size) {
+; This thread's scratch, grown to hold `size` bytes; null if memory ran out.
+; Its first line holds its capacity, and the job that it serves.
+define internal ptr @scratch(ptr %pool, i64 %size, ptr %job) {
 entry:
   %key.at = getelementptr %Pool, ptr %pool, i32 0, i32 1
   %key = load i64, ptr %key.at
@@ -70,6 +77,8 @@ record:
   br label %ready
 ready:
   %block = phi ptr [%old, %measure], [%new, %record]
+  %job.at = getelementptr ptr, ptr %block, i64 1
+  store ptr %job, ptr %job.at
   %start = getelementptr i8, ptr %block, i64 64
   ret ptr %start
 fail:
@@ -79,6 +88,8 @@ fail:
 ; Take ranges of programs, from this seat's queue first, until none is left or one has failed.
 define internal void @work(ptr %job, i64 %seat) {
 entry:
+  %working.at = getelementptr %Job, ptr %job, i32 0, i32 12
+  atomicrmw add ptr %working.at, i64 1 monotonic
   %kernel = load ptr, ptr %job
   %arguments.at = getelementptr %Job, ptr %job, i32 0, i32 1
   %pool.at = getelementptr %Job, ptr %job, i32 0, i32 2
@@ -94,7 +105,7 @@ entry:
   %count = load i64, ptr %count.at
   %queues = load ptr, ptr %queues.at
   %size = load i64, ptr %size.at
-  %scratch = call ptr @scratch(ptr %pool, i64 %size)
+  %scratch = call ptr @scratch(ptr %pool, i64 %size, ptr %job)
   %starved = icmp eq ptr %scratch, null
   br i1 %starved, label %fail, label %visit
 visit:
@@ -112,6 +123,7 @@ move:
   %others = icmp slt i64 %more, %count
   br i1 %others, label %visit, label %done
 take:
+  %taken = phi i64 [0, %visit], [%ranges, %count.range], [0, %listen]
   %first = atomicrmw add ptr %queue, i64 %chunk monotonic
   %status = load atomic i64, ptr %status.at monotonic, align 8
   %some = icmp slt i64 %first, %limit
@@ -123,12 +135,21 @@ programs:
   %end = call i64 @llvm.smin.i64(i64 %far, i64 %limit)
   %result = call i32 %run(ptr %arguments, i64 %first, i64 %end, ptr %scratch, ptr %job)
   %fine = icmp eq i32 %result, 0
-  br i1 %fine, label %take, label %fail
+  br i1 %fine, label %count.range, label %fail
+count.range:
+  ; Each range starts with full fuel, so many short ones would never poll.
+  %ranges = add i64 %taken, 1
+  %many = icmp eq i64 %ranges, 64
+  br i1 %many, label %listen, label %take
+listen:
+  call i32 @poll(ptr %job)
+  br label %take
 fail:
   %code = phi i64 [-2, %entry], [-1, %programs]
   cmpxchg ptr %status.at, i64 0, i64 %code monotonic monotonic
   br label %done
 done:
+  atomicrmw sub ptr %working.at, i64 1 monotonic
   ret void
 }
 
@@ -153,6 +174,12 @@ define internal void @team_member(ptr %job) {
   %number = call i32 %ask()
   %seat = sext i32 %number to i64
   call void @work_if_seated(ptr %job, i64 %seat)
+  %launched = icmp eq i32 %number, 0
+  br i1 %launched, label %await, label %done
+await:
+  call void @await_programs(ptr %job)
+  br label %done
+done:
   ret void
 }
 
@@ -259,6 +286,7 @@ post:
   call i32 @pthread_mutex_unlock(ptr %mutex)
   call i32 @pthread_cond_broadcast(ptr %posted)
   call void @work(ptr %job, i64 0)
+  call void @await_programs(ptr %job)
   call void @linger(ptr %inside.at, i64 0, i1 true)
   call i32 @pthread_mutex_lock(ptr %mutex)
   br label %look
@@ -298,6 +326,7 @@ entry:
   br i1 %yields, label %yield, label %done
 yield:
   call i32 @sched_yield()
+  call i32 @poll(ptr %job)
   ; Programs that run in order wait for no other core, so there is no point in spinning long.
   %kernel = load ptr, ptr %job
   %cost.at = getelementptr %Kernel, ptr %kernel, i32 0, i32 3
@@ -333,7 +362,7 @@ done:
 }
 
 ; The arguments start with the grid, which is not empty. Returns 0; or what `check` said, before any program ran;
-; or -1 if a program stopped the launch; or -2 if there was no memory for scratch.
+; or -1 if an exception stopped the launch; or -2 if there was no memory for scratch.
 define i32 @bevel_launch(ptr %pool, ptr %kernel, ptr %arguments) {
 entry:
   %job = alloca %Job, align 64
@@ -435,6 +464,7 @@ own:
   br label %drain
 alone:
   call void @work(ptr %job, i64 0)
+  call void @await_programs(ptr %job)
   br label %drain
 drain:
   %extra = load atomic i64, ptr %extra.at acquire, align 8

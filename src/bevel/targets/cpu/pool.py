@@ -1,4 +1,4 @@
-"""The native launcher and its threads (`pool.ll`), as seen from Python.
+"""The native launcher and its threads (`pool.ll` and `python.ll`), as seen from Python.
 
 PyTorch's OpenMP threads spin for a while after each of its ops, and would take cores from a second pool. So where
 that team exists, launches borrow it; elsewhere, and in a forked child, they use Bevel's own threads.
@@ -22,6 +22,8 @@ OUT_OF_MEMORY = -2
 _POOL_WORDS = 64
 # Where `%Pool` keeps them. Launches look at the last to see whether there is a team, so it is written last.
 _OPENMP_WORDS = {"omp_get_thread_num": 57, "omp_get_max_threads": 3, "GOMP_parallel": 2}
+_MAIN_THREAD_WORD, _KEEP_WORD = 59, 60
+FOR_PROGRAMS = ("bevel_spin", "bevel_poll", "bevel_report")
 _FORKED_WITHOUT_EXEC = 0x40  # a bit of the flags in /proc/self/stat
 _PAUSE_SOFT = 1
 
@@ -29,9 +31,8 @@ _PAUSE_SOFT = 1
 class Pool:
     def __init__(self) -> None:
         cpu = cpu_named("native")
-        source = resources.files(__package__).joinpath("pool.ll").read_text
-        _, code = cache.fetch(["pool", repr(cpu), jit.version()], lambda: ({}, jit.to_object(source(), cpu)))
-        self.library = jit.link(code, ["bevel_init", "bevel_launch", "bevel_spin"], {})
+        _, code = cache.fetch(["pool", repr(cpu), jit.version()], lambda: ({}, jit.to_object(_source(), cpu)))
+        self.library = jit.link(code, ["bevel_init", "bevel_launch", "bevel_call_python", *FOR_PROGRAMS], {})
         self.library.detach()  # workers may be inside this code until the process ends
         self.launch = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)(
             self.library["bevel_launch"]
@@ -41,12 +42,15 @@ class Pool:
         self.words = (ctypes.c_int64 * _POOL_WORDS).from_address(self.address)
         self.may_borrow = not _is_forked()
         self.openmp: ctypes.CDLL | None = None
-        self._start()
+        self.failures: dict[int, BaseException] = {}  # what stopped a launch, under the address of its arguments
+        self._keep = self.failures.__setitem__
+        self._start(threading.main_thread().ident or 0)
         os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
 
-    def _start(self) -> None:
+    def _start(self, main_thread: int) -> None:
         ctypes.memset(self.address, 0, ctypes.sizeof(self.words))
         self.words[0] = thread_count()
+        self.words[_MAIN_THREAD_WORD], self.words[_KEEP_WORD] = main_thread, id(self._keep)
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.library["bevel_init"])(self.address)
 
     def look_for_openmp(self) -> None:
@@ -65,7 +69,11 @@ class Pool:
 
     def _after_fork(self) -> None:
         self.may_borrow, self.openmp = False, None
-        self._start()
+        self._start(threading.get_ident())
+
+
+def _source() -> str:
+    return "".join(resources.files(__package__).joinpath(name).read_text("ascii") for name in ("pool.ll", "python.ll"))
 
 
 def _is_forked() -> bool:

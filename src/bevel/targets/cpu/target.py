@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from bevel.analysis.ranges import Ranges
@@ -21,10 +22,9 @@ from bevel.targets.cpu import emitter, jit
 from bevel.targets.cpu.describe import describe
 from bevel.targets.cpu.machine import cpu_named, runs_here
 from bevel.targets.cpu.pipeline import PIPELINE
-from bevel.targets.cpu.pool import OUT_OF_MEMORY, the_pool
+from bevel.targets.cpu.pool import FOR_PROGRAMS, OUT_OF_MEMORY, the_pool
 
 _UNKNOWN_TRIPS = 256
-_Report = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.POINTER(ctypes.c_uint64))
 _clock = ctypes.CFUNCTYPE(ctypes.c_int64)(time.monotonic_ns)
 
 
@@ -79,18 +79,10 @@ def _cost_of_a_program(kernel: Kernel) -> int:
     return min(1 + cost(kernel.body), 1 << 40)
 
 
-def _reporter(reports: Sequence[dict[str, Any]], failures: dict[int, BaseException]) -> Callable[..., int]:
-    """What a program calls to print or to fail. A failure waits in `failures`, under its launch's arguments."""
-
-    def report(arguments: int, number: int, fields: Any) -> int:
-        try:
-            deliver(reports[number], fields)
-        except BaseException as failure:
-            failures.setdefault(arguments, failure)
-            return 1
-        return 0
-
-    return report
+def _report(reports: Sequence[dict[str, Any]], number: int, record: int, _: int) -> None:
+    """What a program calls to print or to fail."""
+    fields: Any = ctypes.cast(record, ctypes.POINTER(ctypes.c_uint64))
+    deliver(reports[number], fields)
 
 
 class Executable:
@@ -98,12 +90,11 @@ class Executable:
         self.facts, self.pool = facts, the_pool()
         self.pool.look_for_openmp()
         self.pack = Packer([dtype_named(name) for name in facts["signature"]], names).pack
-        self.failures: dict[int, BaseException] = {}
-        self.report = _Report(_reporter(facts["reports"], self.failures))
-        imports = {"bevel_report": _address(self.report), "bevel_clock": _address(_clock)}
-        self.library = jit.link(code, ["run", "check"], {**imports, "bevel_spin": self.pool.library["bevel_spin"]})
+        self.report = functools.partial(_report, facts["reports"])
+        imports = {name: self.pool.library[name] for name in FOR_PROGRAMS}
+        self.library = jit.link(code, ["run", "check"], {**imports, "bevel_clock": _address(_clock)})
         words = self.library["run"], self.library["check"], facts["scratch"], facts["cost"], facts["may_wait"]
-        self.description = (ctypes.c_int64 * len(words))(*words)
+        self.description = (ctypes.c_int64 * (len(words) + 1))(*words, id(self.report))
         self.address = ctypes.addressof(self.description)
 
     def launch(self, x: int, y: int, z: int, args: Sequence[Any]) -> str | None:
@@ -111,7 +102,7 @@ class Executable:
         status: int = pool.launch(pool.address, self.address, block)
         if status >= 0:
             return self.facts["assumptions"][status - 1] if status else None
-        failure = self.failures.pop(_address(ctypes.c_char_p(block)), None)
+        failure = pool.failures.pop(_address(ctypes.c_char_p(block)), None)
         if status == OUT_OF_MEMORY or failure is None:
             message = f"there is no memory for {self.facts['scratch']:,} bytes of scratch for each thread"
             raise BevelError("out-of-memory", message, hint="use smaller tiles, or fewer threads (BEVEL_NUM_THREADS)")

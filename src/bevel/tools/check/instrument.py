@@ -67,7 +67,8 @@ class _Instrumenter(Follower):
         return self.b(ops.ADDPTR, self.b.bitcast(self.fixed[field], pointer_to(dtype)), index)
 
     def tell_python(self, event: Event, number: int = 0) -> None:
-        self.b.emit(ops.CALL, [self.fixed[State.PYTHON], const(event, I64), const(number, I64), self.program])
+        call, handler = self.fixed[State.PYTHON], self.fixed[State.HANDLER]
+        self.b.emit(ops.CALL, [call, handler, const(event, I64), const(number, I64), self.program])
 
     def tick(self) -> Value:
         now = self.b(ops.ADD, self.read(self.field(State.CLOCK)), 1)
@@ -110,8 +111,6 @@ class _Instrumenter(Follower):
             return self.parallel(op)
         if op.kind in (ops.GET, ops.PUT, ops.FETCH_UPDATE) and op.args[0] in self.contested:
             self.watch_buffer(op)
-        if op.kind is ops.ASSERT and self.sync:
-            self.b.branch(self.rules.anywhere(self.b.negate(self[op.args[0]])), lambda: self.tell_python(Event.PAUSE))
         return super().visit(op)
 
     def parallel(self, op: Op) -> Sequence[Value]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import ctypes
 import functools
 import math
 import threading
@@ -32,7 +31,6 @@ from bevel.tools.check.sites import Site
 
 # They gain little on instrumented code, and cost compile time.
 _SKIPPED_PASSES = frozenset(["promote_buffers", "split_loops", "fold_known_values", "prefetch_streams"])
-_Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 Record = Callable[[Finding], None]
 
 
@@ -77,10 +75,9 @@ class CheckedLaunch:
         self.addresses, self.values = np.empty((2, 2 * kernel.lanes), np.int64)
         self.verdicts, self.origins = np.empty(kernel.lanes, np.int8), np.empty(kernel.lanes, np.int16)
         self.ordering, self.turn, self.atomics = Ordering(), threading.Lock(), list[int]()
-        self.failure: BaseException | None = None
 
     def run(self) -> None:
-        state, scan, callback = self.state, compiled_scan(), _Callback(self.on_event)
+        state, scan, handler = self.state, compiled_scan(), self.on_event
         scan_arguments = np.frombuffer(scan.pack(1, 1, 1, [state.ctypes.data]), np.int64)
         state[State.CLOCK] = state[State.LAUNCH_START] = self.shadow.clock + 1
         state[State.IS_SYNCHRONISED] = self.kernel.is_synchronised
@@ -95,19 +92,15 @@ class CheckedLaunch:
         )
         state[State.SITES : State.SCAN] = [array.ctypes.data for array in arrays]
         state[State.SCAN], state[State.SCAN_ARGUMENTS] = scan.library["run"], scan_arguments.ctypes.data
-        state[State.PYTHON] = ctypes.cast(callback, ctypes.c_void_p).value or 0
+        state[State.HANDLER], state[State.PYTHON] = id(handler), scan.pool.library["bevel_call_python"]
         try:
             self.kernel.run(self.attempt.grid, [*self.attempt.args, state])
         finally:
             self.shadow.clock = int(state[State.CLOCK])
-        if self.failure:
-            raise self.failure
 
-    def on_event(self, event: int, number: int, program: int) -> None:
-        try:
-            _HANDLERS[event](self, number, program)
-        except BaseException as failure:  # it cannot pass through native code
-            self.failure = self.failure or failure
+    def on_event(self, event: int, number: int, program: int) -> bool | None:
+        """Returns true to be called again, unless the launch has been stopped."""
+        return _HANDLERS[event](self, number, program)
 
     @property
     def site(self) -> Site:
@@ -122,9 +115,11 @@ class CheckedLaunch:
         state[State.ORDERED_UNTIL] = 0
         self.ordering.start_segment(program, int(state[State.CLOCK]))
 
-    def resume(self, number: int, program: int) -> None:
-        self.turn.acquire()
+    def resume(self, number: int, program: int) -> bool:
+        if not self.turn.acquire(timeout=0.05):  # a program that is stopped does not give its turn back
+            return True
         self.start_segment(program)
+        return False
 
     def pause(self, is_finished: int, program: int) -> None:
         if is_finished:
@@ -237,7 +232,7 @@ class CheckedLaunch:
             self.report("race", racing, program, lambda name: f"this {noun} races with {who} on {name}", related)
 
 
-_HANDLERS: dict[int, Callable[[CheckedLaunch, int, int], None]] = {
+_HANDLERS: dict[int, Callable[[CheckedLaunch, int, int], bool | None]] = {
     Event.VERDICTS: CheckedLaunch.on_verdicts,
     Event.TAINT: CheckedLaunch.on_taint,
     Event.IS_ORDERED: CheckedLaunch.is_ordered,

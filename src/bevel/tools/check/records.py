@@ -27,8 +27,9 @@ class State(enum.IntEnum):
     STARTS = 14  # the clock at the start of each program
     SCAN = 15
     SCAN_ARGUMENTS = 16
-    PYTHON = 17
-    ITERATION = 18  # the indices of the running iteration of a parallel loop
+    HANDLER = 17  # the Python function that takes events
+    PYTHON = 18  # the native function that calls it
+    ITERATION = 19  # the indices of the running iteration of a parallel loop
 
 
 STATE_SIZE = State.ITERATION + MOST_AXES

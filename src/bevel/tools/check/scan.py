@@ -49,7 +49,8 @@ def _below(x: Any, limit: Any) -> Any:
 
 
 def _ask_python(state: Any, event: enum.IntEnum, number: Any) -> None:
-    device().emit(ops.CALL, [cast(x, INT64).value for x in (_field(state, State.PYTHON)[0], int(event), number, 0)])
+    call, handler = _field(state, State.PYTHON)[0], _field(state, State.HANDLER)[0]
+    device().emit(ops.CALL, [cast(x, INT64).value for x in (call, handler, int(event), number, 0)])
 
 
 @functions.macro
