@@ -189,6 +189,25 @@ def products_may_come_out_wider():
 
 
 @check
+def operators_with_no_cpu_kernel_of_their_own_can_be_replaced():
+    x, host = torch.ones(2, device="cuda"), torch.ones(2, requires_grad=True)
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("absolute", double, "CUDA")  # autograd makes it `abs`
+    library.impl("repeat", lambda a, times: double(a), "CUDA")  # one kernel serves every device
+    for mode in (torch.enable_grad, torch.inference_mode):
+        with mode():
+            found = x.absolute(), x.repeat(1), host.absolute(), host.repeat(1)
+        assert [y.tolist() for y in found] == [[2, 2], [2, 2], [1, 1], [1, 1]]
+    assert torch.autograd.grad(host.absolute().sum(), host)[0].tolist() == [1, 1]
+    library._destroy()
+    assert x.absolute().tolist() == [1, 1]
+    torch.library.define("checks::twice", "(Tensor x) -> Tensor")
+    torch.library.impl("checks::twice", "cuda", double)
+    with pytest.raises(NotImplementedError, match="checks::twice"):
+        torch.ops.checks.twice(host)
+
+
+@check
 def compiled_functions():
     def function(x):
         return double(x + torch.ones(4, device="cuda") + torch.ones(4).cuda())

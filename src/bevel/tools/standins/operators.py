@@ -16,6 +16,11 @@ Kernel = Callable[..., Any]
 
 _Key = torch._C.DispatchKey
 _MAY_MEET_A_GPU = ("CUDA", "", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
+_FOR_ANY_BACKEND = (
+    _Key.CompositeExplicitAutogradNonFunctional,
+    _Key.CompositeExplicitAutograd,
+    _Key.CompositeImplicitAutograd,
+)
 
 
 def _watched(kernel: Kernel) -> Kernel:
@@ -34,20 +39,31 @@ def _operator(namespace: str, name: str) -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), stem, None), overload or "default", None)
 
 
+def _first_with_a_kernel(operator: Any, *keys: Any) -> Any:
+    return next((key for key in keys if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)), None)
+
+
 def _route(library: Any, name: str, on_gpu: Kernel, wants_keys: bool) -> None:
     """Step in at the dispatcher's last stop before the CPU's kernel. Built-in factories need that stop themselves."""
-    if library.ns == "aten" and "pin_memory" in str(getattr(_operator("aten", name), "_schema", "")):
+    known = _operator(library.ns, name)
+    if library.ns == "aten" and "pin_memory" in str(getattr(known, "_schema", "")):
         return
 
     def select(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        keys = keys.remove(_Key.BackendSelect)
+        keys = keys & torch._C._dispatch_keyset_full_after(_Key.BackendSelect)
         backend, tensors = keys.highestPriorityTypeId(), marks.tensors_in(*args, *kwargs.values())
         if not tensors or (backend == _Key.CPU and any(map(marks.is_marked, tensors))):
             return marks.inherit(on_gpu(*[keys] * wants_keys, *args, **kwargs), tensors)
+        operator = _operator(library.ns, name)
+        key = _first_with_a_kernel(operator, backend, *_FOR_ANY_BACKEND)
         with torch._C.DisableTorchFunction():
-            return _operator(library.ns, name)._op_dk(backend, *args, **kwargs)
+            # Only `_op_dk` takes numbers for tensors, but it crashes on a key that has no kernel of its own.
+            return operator.redispatch(keys, *args, **kwargs) if key is None else operator._op_dk(key, *args, **kwargs)
 
     library.m.impl(name, "BackendSelect", select, True)
+    own = (_Key.AutogradCPU, _Key.Autograd, _Key.CPU)
+    if known and _first_with_a_kernel(known, *own, *_FOR_ANY_BACKEND) == _Key.CompositeImplicitAutograd:
+        library.m.impl(name, "AutogradCPU", select, True)  # or autograd would take it apart before that stop
 
 
 def _register(original: Kernel, library: Any, op_name: Any, fn: Kernel, dispatch_key: str = "", **options: Any) -> None:
