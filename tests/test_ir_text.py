@@ -83,7 +83,7 @@ def test_a_diagnostic_shows_the_line(tmp_path):
         ("%y = iota : i32[0]", "an extent is not positive"),
         ("%y = add %n, i32(1.5) : i32", "`1.5` is not a number of type i32"),
         ("if true do { }", "it takes two regions"),
-        ("if true do { " * 200, "nested more than"),
+        ("if true do { " * 200, "nested more than 100 deep"),
     ],
 )
 def test_malformed_text_is_refused_at_its_line(line, complaint):

@@ -21,6 +21,7 @@ from bevel.ir.types import I1
 
 Facts = Mapping[Literal, Value]
 _MOST_FACTS = 24  # per value, which keeps long chains of masked loads linear
+_DEEPEST_GUESS = 4  # loops inside a loop whose carried tiles keep their facts
 _ABSORBING = (ops.SELECT, ops.AND, ops.OR, ops.MUL)  # may be known though an operand is not
 
 
@@ -105,6 +106,8 @@ class KnownValues:
         first, last = op.regions[0], op.regions[-1]
         is_for = op.kind is ops.FOR
         slots = [slot for slot in zip(first.params[is_for:], op.args[3 * is_for :], last.yields) if slot[0].shape]
+        if _loops_nest(op, _DEEPEST_GUESS):  # each round would work out the loops inside afresh
+            slots = []
         guessed = [(param, unbroadcast(init)) for param, init, _ in slots if not unbroadcast(init).shape]
         self._everywhere.update(guessed)
         self.facts.update({param: self._agreed([init], op) for param, init, _ in slots})
@@ -192,6 +195,12 @@ class KnownValues:
             if self.is_identity(op.kind, on) and all(same(self.apply(op.kind, [k, off]), k) for k in knowns):
                 return True
         return False
+
+
+def _loops_nest(top: Op, depth: int) -> bool:
+    """Whether more than this many loops stand one inside another, within the op."""
+    inside = (op for region in top.regions for op in region.ops if op.regions)
+    return depth < 0 or any(_loops_nest(op, depth - (op.kind in (ops.FOR, ops.WHILE))) for op in inside)
 
 
 def is_idempotent(combine: str) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 
-from bevel.analysis.masks import ALL_LANES, Literals, Masks, all_moved, edges_of, forward_axes, walked_axes
+from bevel.analysis.masks import ALL_LANES, Literals, Masks, all_moved, edges_of, fewer, forward_axes, walked_axes
 from bevel.analysis.ranges import Ranges
 from bevel.analysis.scopes import Scopes
 from bevel.ir import ops
@@ -51,7 +51,7 @@ class LiveLanes:
         # A literal that cannot be known where the value is made may differ from one use of the value to the next.
         axes = {axis: axis for axis in walked_axes(value.shape)}
         usable = (literal for literal in literals if self.scopes.is_available(literal.value, definition))
-        self._demand[value] = all_moved(usable, axes)
+        self._demand[value] = fewer(all_moved(usable, axes))
         heapq.heappush(self._pending, (-value.serial, value))
 
     def _pass_on(self, op: Op, demand: Literals) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bevel.errors import Location
-from bevel.ir import ops
+from bevel.ir import limits, ops
 from bevel.ir.folding import fold
 from bevel.ir.nodes import (
     NOTHING,
@@ -33,6 +33,7 @@ Body = Callable[..., Sequence[Value] | None]
 
 @dataclass
 class _Scope:
+    depth: int
     floor: int  # the outermost scope that an op built here may be moved to
     ops: list[Op] = field(default_factory=list)
     known: dict[Hashable, tuple[Value, ...]] = field(default_factory=dict)
@@ -44,8 +45,8 @@ class Builder:
     def __init__(self, optimise: bool = True) -> None:
         self.optimise = optimise
         self.loc: Location | None = None
-        self._scopes = [_Scope(0)]
-        self._depth: dict[Value, int] = {}
+        self._scopes = [_Scope(0, 0)]
+        self._home: dict[Value, _Scope] = {}
 
     def emit(
         self,
@@ -62,16 +63,26 @@ class Builder:
         if self.optimise and op.is_pure:
             operands = frozenset(op.args) if kind.commutative else op.args
             key = (kind, operands, frozenset(attrs.items()), tuple(op.named.items()))
-            defined = max([self._depth.get(value, 0) for value in op.operands], default=0)
+            defined = max([self._home.get(value, self._scopes[0]).depth for value in op.operands], default=0)
             for scope in self._scopes[defined:]:
                 if (equal := scope.known.get(key)) is not None:
                     return equal
             depth = max(defined, self._scopes[-1].floor)
             self._scopes[depth].known[key] = op.results
+        self.check(op)
         self._scopes[depth].ops.append(op)
         for result in op.results:
-            self._depth[result] = depth
+            self._home[result] = self._scopes[depth]
         return op.results
+
+    def check(self, op: Op) -> None:
+        """Is shown each op that is about to be placed."""
+
+    def can_use(self, value: Value) -> bool:
+        """Whether it is a constant, or was built here in a region that is still open."""
+        if (home := self._home.get(value)) is None:
+            return isinstance(value, Const)
+        return home.depth < len(self._scopes) and self._scopes[home.depth] is home
 
     def __call__(self, kind: OpDef, *args: Operand, **attrs: Any) -> Value:
         """An op with one result. A plain number takes the type of the operands beside it."""
@@ -84,8 +95,8 @@ class Builder:
         """The region that `body` builds. Pure ops leave a loop's region if they can; they never leave a branch."""
         values = [param if isinstance(param, Value) else Value(param) for param in params]
         depth = len(self._scopes)
-        self._scopes.append(_Scope(self._scopes[-1].floor if is_loop else depth))
-        self._depth.update(dict.fromkeys(values, depth))
+        self._scopes.append(_Scope(depth, self._scopes[-1].floor if is_loop else depth))
+        self._home.update(dict.fromkeys(values, self._scopes[-1]))
         loc = self.loc
         try:
             yields = body(*values)
@@ -168,6 +179,21 @@ class Builder:
 
     def put(self, buffer: Value, indices: Sequence[Value], value: Value) -> None:
         self.emit(ops.PUT, [buffer, value, *indices])
+
+
+class BoundedBuilder(Builder):
+    """A front end's builder, which refuses a kernel as soon as it passes a limit."""
+
+    size = 0
+
+    def check(self, op: Op) -> None:
+        self.size += 1
+        limits.check_size(self.size, self.loc)
+        limits.check_shapes(op, self.loc)
+
+    def region(self, params: Sequence[Type | Value], body: Body, is_loop: bool = False) -> Region:
+        limits.check_nesting(len(self._scopes) - 1, self.loc)
+        return super().region(params, body, is_loop)
 
 
 def given(**attrs: Any) -> dict[str, Any]:

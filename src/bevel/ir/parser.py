@@ -7,10 +7,10 @@ import re
 from typing import Any
 
 from bevel.errors import BevelError, Location
-from bevel.ir import ops
+from bevel.ir import limits, ops
 from bevel.ir.nodes import FALSE, TRUE, Const, Kernel, Op, Region, Value, const
 from bevel.ir.printer import BOXES, FORMAT_VERSION, SHOWN_BY_TYPE
-from bevel.ir.scanner import MAX_NESTING, Scanner
+from bevel.ir.scanner import Scanner
 from bevel.ir.types import UNKNOWN, DType, Type, dtype_named
 from bevel.ir.verifier import MISUSE, check_kernel_attrs, check_op, describe
 
@@ -32,7 +32,7 @@ class _Parser(Scanner):
     def __init__(self, text: str, file: str) -> None:
         super().__init__(text, file)
         self.scopes: list[dict[str, Value]] = []
-        self.line, self.counted = 1, 0
+        self.line, self.counted, self.size = 1, 0, 0
 
     def kernel(self) -> Kernel:
         self.expect("bevel-ir")
@@ -107,6 +107,7 @@ class _Parser(Scanner):
             line = self.integer()
             self.expect(":")
             places.append((file, line, self.integer()))
+        limits.check_nesting(len(places) - 1, Location(self.file, self.line), "calls")
         loc = None
         for place in reversed(places):
             loc = Location(*place, loc)
@@ -150,8 +151,7 @@ class _Parser(Scanner):
         return self.define(name, Value(self.type()), start)
 
     def region(self) -> Region:
-        if len(self.scopes) > MAX_NESTING:
-            raise self.error(f"regions are nested more than {MAX_NESTING} deep")
+        limits.check_nesting(len(self.scopes), Location(self.file, self.line))
         self.scopes.append({})
         params = self.separated(self.param, ")") if self.accept("(") else []
         self.expect("{")
@@ -167,7 +167,8 @@ class _Parser(Scanner):
     def op(self) -> Op:
         start = self.position
         self.line, self.counted = self.line + self.text.count("\n", self.counted, start), start
-        here = Location(self.file, self.line)
+        here, self.size = Location(self.file, self.line), self.size + 1
+        limits.check_size(self.size, here)
         names = self.separated(lambda: self.read(_NAME, "a result")[1], "=") if self.sees("%") else []
         at_kind, word = self.position, self.read(_WORD, "an op")[0]
         if word not in ops.TABLE:
@@ -194,6 +195,7 @@ class _Parser(Scanner):
         if [result.type for result in op.results] != types or len(names) != len(types):
             gives = [result.type for result in op.results]
             raise self.error(f"`{word}` gives {gives} here, but the text has {len(names)} results of {types}", start)
+        limits.check_shapes(op, here)
         for name, result in zip(names, op.results):
             self.define(name, result, start)
         return op

@@ -36,40 +36,66 @@ class OnDemand(Generic[T]):
         return memo[value]
 
 
+def leaves(value: Value, is_inner: Callable[[Op], object]) -> list[Value]:
+    """What an expression of these ops is made from: each value once, left to right, and without recursion."""
+    found, seen, pending = [], set(), [value]
+    while pending:
+        if (part := pending.pop()) not in seen:
+            seen.add(part)
+            if part.op is not None and is_inner(part.op):
+                pending += reversed(part.op.args)
+            else:
+                found.append(part)
+    return found
+
+
 class _Placer(OnDemand[Value]):
     """Builds, at the current point, a pure expression that the rewriter has not met: floating, or defined later."""
 
-    def __init__(self, builder: Builder, placed: Mapping[Value, Value]) -> None:
+    def __init__(self, builder: Builder, placed: Mapping[Value, Value], earlier: dict[Value, Value]) -> None:
         super().__init__()
-        self.builder, self.placed = builder, placed
+        self.builder, self.placed, self.earlier = builder, placed, earlier
+
+    def is_at_hand(self, value: Value) -> bool:
+        return value in self.earlier and self.builder.can_use(self.earlier[value])
 
     def inputs(self, value: Value) -> Iterable[Value]:
-        return () if value in self.placed else super().inputs(value)
+        return () if value in self.placed or self.is_at_hand(value) else super().inputs(value)
 
     def compute(self, value: Value) -> Value:
         if isinstance(value, Const) or value in self.placed:
             return self.placed.get(value, value)
+        if self.is_at_hand(value):
+            return self.earlier[value]
         op = value.op
         if op is None or not op.is_pure:
             raise internal_error(f"{value} is used where it is not defined", op.loc if op else None)
         named = {name: [self.memo[x] for x in values] for name, values in op.named.items()}
-        return self.builder.emit(op.kind, [self.memo[x] for x in op.args], op.attrs, named)[op.results.index(value)]
+        results = self.builder.emit(op.kind, [self.memo[x] for x in op.args], op.attrs, named)
+        self.earlier.update(zip(op.results, results))
+        return self.earlier[value]
 
 
 class Rewriter:
     """Copies a kernel op by op through an optimising builder. A pass overrides `visit`. `self[x]` maps values."""
 
+    # Whether no value is ever mapped twice. Then a floating chain is placed once, not again for each of its links.
+    maps_once = False
+
     def __init__(self, kernel: Kernel, builder: Builder | None = None) -> None:
         self.kernel = kernel
         self.b = builder or Builder()
         self.env: dict[Value, Value] = {}
+        self._placed: dict[Value, Value] = {}
         self.requirements: dict[Value, str] = {}  # conditions on the launch that this pass has relied on
 
     def __getitem__(self, value: Value) -> Value:
         new = self.env.get(value)
         if new is not None:
             return new
-        return value if isinstance(value, Const) else _Placer(self.b, self.env)[value]
+        if isinstance(value, Const):
+            return value
+        return _Placer(self.b, self.env, self._placed if self.maps_once else {})[value]
 
     def each(self, values: Iterable[Value]) -> list[Value]:
         return [self[value] for value in values]
@@ -134,10 +160,12 @@ class Rewriter:
             self.b.emit(ops.REQUIRE, [self[condition]], {"assumption": assumption})
 
 
-def rewrite(kernel: Kernel, rule: Callable[[Rewriter, Op], Sequence[Value] | None]) -> Kernel:
+def rewrite(kernel: Kernel, rule: Callable[[Rewriter, Op], Sequence[Value] | None], once: bool = False) -> Kernel:
     """Apply a rule to every op. Where it returns None, the op is copied."""
 
     class WithRule(Rewriter):
+        maps_once = once
+
         def visit(self, op: Op) -> Sequence[Value]:
             results = rule(self, op)
             return self.copy(op) if results is None else results

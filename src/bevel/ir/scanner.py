@@ -10,7 +10,6 @@ from bevel.errors import BevelError, Location
 
 T = TypeVar("T")
 _GAP = re.compile(r"(?:\s+|//[^\n]*)*")
-MAX_NESTING = 100
 
 
 class Scanner:

@@ -45,6 +45,8 @@ def _start(op: Op) -> Value | None:
 
 
 class _Dropper(Rewriter):
+    maps_once = True
+
     def __init__(self, kernel: Kernel, may_assume: bool) -> None:
         super().__init__(kernel)
         self.live, self.may_assume, self.dropped = LiveLanes(kernel), may_assume, set[Op]()

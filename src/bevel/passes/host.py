@@ -57,8 +57,9 @@ def pointer_slots(kernel: Kernel) -> list[int]:
 def argument_slot(pointer: Value, kernel: Kernel) -> int | None:
     """Which slot of a packed kernel's block this points at, if any."""
     slot, blocks = 0, (*kernel.params, *(kernel.host.params if kernel.host else ()))
-    while op := pointer.defined_by(ops.ADDPTR, ops.BITCAST):
-        slot, pointer = slot + getattr(op.args[-1], "number", 0), op.args[0]
+    for _ in range(4):  # more than unpacking takes; the kernel's own chains of pointers can be long
+        if op := pointer.defined_by(ops.ADDPTR, ops.BITCAST):
+            slot, pointer = slot + getattr(op.args[-1], "number", 0), op.args[0]
     return slot if pointer in blocks else None
 
 

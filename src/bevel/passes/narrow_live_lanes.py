@@ -47,11 +47,13 @@ def narrow_live_lanes(kernel: Kernel, options: Options) -> Kernel:
             return r.copy(op, live=box_operands(needed, op.shape))
         return None
 
-    return rewrite(kernel, narrow)
+    return rewrite(kernel, narrow, once=True)
 
 
 class _ClosedForms(Rewriter):
     """Takes lanes with a known value out of reductions and dots, which would otherwise need them all."""
+
+    maps_once = True
 
     def __init__(self, kernel: Kernel, shortens_dots: bool) -> None:
         super().__init__(kernel)

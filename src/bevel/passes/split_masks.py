@@ -35,10 +35,12 @@ def split_masks(kernel: Kernel, options: Options) -> Kernel:
         box = box_operands(masks.box(literals, op.shape), op.shape)
         return r.copy(op, box=box, mask=[masks.predicate(leaf, len(op.shape)) for leaf in leaves])
 
-    return rewrite(kernel, split)
+    return rewrite(kernel, split, once=True)
 
 
 class BoxFinder(Rewriter):
+    maps_once = True
+
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel)
         self.ranges, self.floating = Ranges(kernel), Builder()

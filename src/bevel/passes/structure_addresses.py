@@ -37,6 +37,8 @@ def _has_unit_run(form: Form) -> bool:
 
 
 class _Structurer(Rewriter):
+    maps_once = True
+
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel)
         self.floating = Builder()

@@ -11,6 +11,7 @@ from typing import Any
 from bevel.driver import settings, targets
 from bevel.errors import BevelError, calling_line
 from bevel.frontends.triton.reader import read_ttir
+from bevel.ir.entry import check_entry
 from bevel.ir.nodes import Kernel
 from bevel.ir.parser import parse
 from bevel.ir.printer import to_text
@@ -84,5 +85,7 @@ def check_stage(target: str, stage: str) -> None:
 
 def emit_stage(kernel: Kernel, target: str, stage: str, options: Options, locations: bool = False) -> str:
     chosen = targets.target_named(target)
+    if chosen.pipeline:
+        check_entry(kernel)
     lowered = lower(kernel, chosen.pipeline, options)
     return to_text(lowered, locations) if stage == "ir" or chosen.emit is None else chosen.emit(lowered, stage, options)

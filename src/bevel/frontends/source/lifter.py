@@ -18,6 +18,7 @@ from bevel.ir.nodes import Kernel, Op, Region, Value
 from bevel.ir.types import I1, DType
 
 _DEEPEST_CALL, _MOST_CALLS = 4, 64  # beyond these, a helper is opaque
+_MOST_ITEMS = 128  # of a tuple with those inside it; a larger one is opaque, since `t = t, t` doubles it
 _RANGES = ("builtins.range", f"{LANGUAGE}.range")
 _METHODS = {"to": "cast"} | {name: name for name in ("cast", "sum", "max", "min", "abs", "exp", "trans", "cumsum")}
 _OPERAND_NAMES = {"where": ("condition", "x", "y"), "clamp": ("x", "min", "max"), "abs": ("x",)}
@@ -90,6 +91,10 @@ def lift(
         raise NotUnderstood from misuse
     kernel = Kernel(function.node.name, Region(t.params, body.ops))
     return Lifted(kernel, shared.sites, shared.loads, shared.with_effects)
+
+
+def _count(thing: Thing) -> int:
+    return 1 + sum(map(_count, thing)) if isinstance(thing, list) else 1
 
 
 def _is_extent(function: JitFunction, name: str) -> bool:
@@ -229,7 +234,8 @@ class _Frame:
             case ast.UnaryOp(sign, operand):
                 return t.unary(type(sign), self.expression(operand))
             case ast.Tuple(items) | ast.List(items):
-                return [self.expression(item) for item in items]
+                things = [self.expression(item) for item in items]
+                return things if _count(things) <= _MOST_ITEMS else t.unknown("tuple", things)
             case ast.BoolOp(logic, parts):
                 things = [self.expression(part) for part in parts]
                 if not all(isinstance(x, Tile) and x.dtype is I1 and x.shape for x in things):

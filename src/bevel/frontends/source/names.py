@@ -6,6 +6,8 @@ import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from bevel.ir.limits import checked_nodes
+
 LANGUAGE = "triton.language"
 _JIT = ("triton.jit", "triton.runtime.jit", "triton.runtime.jit.jit")
 _LAUNCH_DECORATORS = ("triton.autotune", "triton.heuristics")
@@ -112,8 +114,8 @@ def assigned_names(nodes: Iterable[ast.AST]) -> list[str]:
     return list({node.id: None for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)})
 
 
-def jit_functions(module: ast.Module) -> dict[ast.FunctionDef, JitFunction]:
-    statements = list(_statements(module, ()))
+def jit_functions(module: ast.Module, file: str = "<source>") -> dict[ast.FunctionDef, JitFunction]:
+    statements = list(_statements(module))
     rebound = frozenset(
         name for node, _ in statements if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names
     )
@@ -132,7 +134,7 @@ def jit_functions(module: ast.Module) -> dict[ast.FunctionDef, JitFunction]:
                 scope.resolve(each.func if isinstance(each, ast.Call) else each) for each in node.decorator_list
             ]
             if decorators[-1] in _JIT:
-                nodes = [inner for statement in node.body for inner in ast.walk(statement)]
+                nodes = [inner for statement in node.body for inner in checked_nodes(statement, file)]
                 names = [*assigned_names(nodes), *(x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg))]
                 found[node] = JitFunction(node, scope, decorators, nodes, frozenset(names))
     _note_uses(found, (node for node, _ in statements))
@@ -157,11 +159,14 @@ def _note_uses(functions: dict[ast.FunctionDef, JitFunction], statements: Iterab
                     function.mentions.add(other)
 
 
-def _statements(owner: ast.AST, path: tuple[ast.AST, ...]) -> Iterator[tuple[ast.AST, tuple[ast.AST, ...]]]:
+def _statements(module: ast.Module) -> Iterator[tuple[ast.AST, tuple[ast.AST, ...]]]:
     """Each statement, with the scopes whose names it can see. A class's names are hidden from its functions."""
-    if isinstance(owner, (ast.Module, *_SCOPES)) and not isinstance(owner, ast.ClassDef):
-        path = (*path, owner)
-    for part in ("body", "orelse", "finalbody", "handlers", "cases"):
-        for node in getattr(owner, part, ()):
-            yield node, path
-            yield from _statements(node, path)
+    pending: list[tuple[ast.AST, tuple[ast.AST, ...]]] = [(module, ())]
+    while pending:
+        owner, path = pending.pop()
+        if owner is not module:
+            yield owner, path
+        if isinstance(owner, (ast.Module, *_SCOPES)) and not isinstance(owner, ast.ClassDef):
+            path = (*path, owner)
+        parts = ("body", "orelse", "finalbody", "handlers", "cases")
+        pending += reversed([(node, path) for part in parts for node in getattr(owner, part, ())])

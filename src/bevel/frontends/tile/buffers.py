@@ -207,14 +207,21 @@ class Element(Number):
     def _contribution(self, new: Value, combine: str) -> Value | None:
         """The `x` of `reducer[i] = reducer[i] + x`, which many iterations may do to one element."""
         old, kind = device().reads.get((self.buffer, *(x.value for x in self.indices))), ops.COMBINERS[combine]
-        if (step := new.defined_by(kind)) is None or old is None:
+        above: dict[Value, tuple[Value, Value]] = {}  # for each part of the sum: what it goes into, and with what
+        pending = [new]
+        while pending and old not in above:
+            if step := (whole := pending.pop()).defined_by(kind):
+                for mine, other in (step.args[::-1], step.args):
+                    if mine not in above:
+                        above[mine] = whole, other
+                        pending.append(mine)
+        if old is None or old not in above:
             return None
-        for mine, other in (step.args, step.args[::-1]):
-            if mine is old:
-                return other
-            if inner := self._contribution(mine, combine):
-                return current().floating(kind, inner, other)
-        return None
+        whole, total = above[old]
+        while whole is not new:
+            whole, other = above[whole]
+            total = current().floating(kind, total, other)
+        return total
 
     def update(self, combine: str, value: Any = None, order: str = "relaxed") -> Scalar:
         """Combine a value into the element indivisibly, and give what it held."""

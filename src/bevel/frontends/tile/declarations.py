@@ -24,7 +24,6 @@ from bevel.frontends.tile.tracing import current, device, fault, require_trace
 from bevel.ir import ops
 from bevel.ir.types import pointer_to
 
-MOST_ELEMENTS = 1 << 28  # of an on-chip buffer
 _REDUCERS = {"sum": "add", "max": "max", "min": "min", "bitand": "and", "bitor": "or", "bitxor": "xor"}
 
 
@@ -136,9 +135,8 @@ def empty(*shape: Any, dtype: Any = "float32") -> Buffer:
 
 def allocate(shape: Any, dtype: Any, space: str, **notes: Any) -> Buffer:
     extents, type = sizes(shape), dtypes.dtype(dtype)
-    fixed = [extent for extent in extents if isinstance(extent, int) and extent > 0]
-    if len(fixed) < len(extents) or math.prod(fixed) > MOST_ELEMENTS:
-        hint = f"its extents must be positive constants, with at most {MOST_ELEMENTS:,} elements in all"
+    if not all(isinstance(extent, int) and extent > 0 for extent in extents):
+        hint = "its extents must be positive constants"
         raise fault("bad-shape", f"an on-chip buffer cannot have the shape {spelled_shape(extents)}", hint)
     attrs = {"dtype": type.ir, "shape": extents, "scope": space, **notes}
     (storage,) = device("a buffer").emit(ops.ALLOC, (), attrs)

@@ -16,6 +16,7 @@ from bevel.errors import BevelError, Location
 from bevel.frontends.tile import arithmetic, loops
 from bevel.frontends.tile.scalars import Number, Scalar, cast, plain, select
 from bevel.frontends.tile.tracing import current, fault
+from bevel.ir import limits
 
 HELPERS = "__bevel__"  # the name under which compiled expressions find this module's functions
 Thunk = Callable[[], Any]
@@ -32,6 +33,7 @@ def definition_of(function: Any) -> ast.FunctionDef:
         hint = "a kernel must be a `def` in a file or a notebook's cell, which has not changed since it was loaded"
         place = Location(code.co_filename, code.co_firstlineno)
         raise BevelError("no-source", f"the source of `{code.co_name}` cannot be found", place, hint)
+    limits.checked_nodes(found, code.co_filename)
     return found
 
 

@@ -19,6 +19,7 @@ from bevel.frontends.tile.expressions import definition_of, visible_names
 from bevel.frontends.tile.scalars import Scalar, symbol
 from bevel.frontends.tile.statements import Returned, Runner, snapshot
 from bevel.frontends.tile.tracing import Trace, fault
+from bevel.ir import limits
 
 Declared = Buffer | Scalar
 
@@ -140,6 +141,9 @@ class Function:
                 value = returned.value
             except _Annotated:
                 pass
+            except RecursionError:  # in a plain function of the user's, whose depth no limit sees
+                trace.at(trace.loc and trace.loc._replace(caller=None))
+                raise fault("too-deep", "this statement overflows Python's stack", "make its recursion end") from None
             outputs = value if isinstance(value, tuple | list) else [] if value is None else [value]
             if not all(any(output is made for made in trace.allocated) for output in outputs):
                 raise fault("bad-return", "a kernel function can return only tensors made by `T.empty`")
@@ -185,11 +189,14 @@ class Macro:
         runner = Runner(self.function.__code__.co_filename, visible_names(self.function))
         for name, value in bound.arguments.items():
             runner.names[name] = Ref.to(value) if name in self.by_reference else snapshot(value)
+        runner.trace.macros += 1
         try:
+            limits.check_nesting(runner.trace.macros, runner.caller, "calls of macros")
             runner.block(self.node.body)
         except Returned as returned:
             return returned.value
         finally:
+            runner.trace.macros -= 1
             runner.trace.at(runner.caller)
         return None
 

@@ -15,7 +15,7 @@ from bevel.frontends.tile.dtypes import INT32
 from bevel.frontends.tile.scalars import Scalar, binary, cast, condition, index, matched, of_index, plain
 from bevel.frontends.tile.tracing import Device, current, device, fault, require_trace
 from bevel.ir import ops
-from bevel.ir.builder import Builder, given
+from bevel.ir.builder import BoundedBuilder, given
 from bevel.ir.nodes import Const, Span, Value, const
 from bevel.ir.types import I32
 
@@ -55,7 +55,7 @@ class Kernel:
         if trace.device:
             raise fault("unsupported-syntax", "`T.Kernel` cannot stand inside another", "put one after the other")
         grid, loc = [index(extent) for extent in self.grid], trace.loc
-        trace.floating = Builder()  # the ids of each launch are its own, with their own bounds
+        trace.floating = BoundedBuilder()  # the ids of each launch are its own, with their own bounds
         kernel = trace.device = self.new_device(grid)
         trace.at(loc)
         trace.bounds.memo[kernel.thread] = Interval(0, math.prod(self.threads) - 1)

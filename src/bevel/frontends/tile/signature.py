@@ -15,7 +15,7 @@ from bevel.frontends.tile.dtypes import HANDLE
 from bevel.frontends.tile.scalars import Scalar
 from bevel.ir import numerics
 from bevel.ir.nodes import Const, Value
-from bevel.ir.rewrite import OnDemand
+from bevel.ir.rewrite import OnDemand, leaves
 from bevel.ir.types import Array
 from bevel.runtime.tensors import View
 
@@ -104,9 +104,7 @@ class Sizes(OnDemand[Array]):
         return True
 
     def _is_known(self, value: Value) -> bool:
-        return (
-            value in self.memo or isinstance(value, Const) or bool(value.op and all(map(self._is_known, value.op.args)))
-        )
+        return all(x in self.memo or isinstance(x, Const) for x in leaves(value, lambda op: op.result not in self.memo))
 
     def _check_layout(self, name: str, param: Buffer, view: View) -> None:
         shape = [self.of(size) for size in param.shape]

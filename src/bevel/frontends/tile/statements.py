@@ -18,6 +18,7 @@ from bevel.frontends.tile.expressions import compiled, decided
 from bevel.frontends.tile.reporting import device_assert
 from bevel.frontends.tile.scalars import Number, Scalar, condition, plain
 from bevel.frontends.tile.tracing import device, fault, require_trace
+from bevel.ir import limits
 from bevel.ir.nodes import Const
 
 _IN_PLACE = {
@@ -37,7 +38,6 @@ _IN_PLACE = {
 }
 _PLAIN_PYTHON = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Raise, ast.Delete)
 _UNBOUND = object()
-_MOST_PYTHON_TRIPS = 1 << 12
 
 
 class Returned(Exception):
@@ -109,9 +109,11 @@ class Runner:
         frame = self.frames[-1] if self.frames else None
         for position, node in enumerate(body):
             self.trace.at(Location(self.file, node.lineno, node.col_offset + 1, self.caller))
-            jumps, rest = frame and frame.jumps, body[position + 1 :]
+            jumps = frame and frame.jumps
+            self.trace.statements += 1
+            limits.check_statements(self.trace.statements, self.trace.loc)
             self.statement(node)
-            if frame and frame.running is not None and frame.jumps != jumps and rest:
+            if frame and frame.running is not None and frame.jumps != jumps and (rest := body[position + 1 :]):
                 device().branch(condition(frame.running), lambda: self.nested(rest))
                 return
 
@@ -335,11 +337,13 @@ class Runner:
 
     def on_While(self, node: ast.While) -> None:
         def trips() -> Iterator[Callable[[], None]]:
-            for _ in range(_MOST_PYTHON_TRIPS):
+            for _ in range(limits.MOST_CONSTANT_TRIPS):
                 if not self.evaluate(node.test):
                     return
                 yield lambda: None
-            raise fault("bad-loop", "this loop's condition is a constant that stays true", "count in a `T.alloc_var`")
+            self.trace.at(Location(self.file, node.lineno, node.col_offset + 1, self.caller))
+            message = f"this loop's condition is a constant that stays true for {limits.MOST_CONSTANT_TRIPS:,} trips"
+            raise fault("bad-loop", message, "count in a `T.alloc_var`")
 
         def run(trip: loops.Body, goes_on: Callable[[], Any] | None) -> None:
             def test() -> Any:

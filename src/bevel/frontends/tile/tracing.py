@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from bevel.errors import BevelError, Location, calling_line
 from bevel.frontends.tile.bounds import Bounds, Parameter
-from bevel.ir.builder import Builder
+from bevel.ir.builder import BoundedBuilder, Builder
 from bevel.ir.nodes import NOTHING, Const, Effect, Kernel, OpDef, Region, Value
 from bevel.ir.rewrite import OnDemand
 from bevel.ir.types import I32, Type
@@ -42,7 +42,7 @@ class Trace:
     """One kernel function, while its Python is being run."""
 
     constants: Mapping[str, int] | None = None  # what each `T.const` is; None while they are being found
-    floating: Builder = field(default_factory=Builder)
+    floating: Builder = field(default_factory=BoundedBuilder)
     bounds: Bounds = field(default_factory=Bounds)
     loc: Location | None = None
     device: Device | None = None
@@ -52,6 +52,8 @@ class Trace:
     assertions: list[tuple[Value, str, Location | None]] = field(default_factory=list)
     const_symbols: dict[str, Value] = field(default_factory=dict)
     pass_configs: dict[str, Any] = field(default_factory=dict)
+    statements: int = 0  # that have run
+    macros: int = 0  # that are running
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Trace]:
@@ -97,7 +99,7 @@ class Device(OnDemand[Value]):
 
     def __init__(self, grid: Sequence[Value], threads: tuple[int, ...]) -> None:
         super().__init__()
-        self.b, self.grid, self.threads = Builder(), grid, threads
+        self.b, self.grid, self.threads = BoundedBuilder(), grid, threads
         self.thread = Value(Type(I32), "thread")
         self._visible: ChainMap[Value, Value] = ChainMap({self.thread: self.thread})
         self.memo = self._visible  # type: ignore[assignment]

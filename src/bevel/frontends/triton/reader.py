@@ -13,12 +13,11 @@ from bevel.frontends.triton import compat
 from bevel.frontends.triton.syntax import Module, RawBlock, RawOp, parse_type
 from bevel.frontends.triton.translate import translate
 from bevel.frontends.triton.windows import Item, Window, flatten, unflatten
-from bevel.ir import ops
-from bevel.ir.builder import Builder, given
-from bevel.ir.nodes import FALSE, TRUE, Kernel, Region, Value, const
-from bevel.ir.scanner import MAX_NESTING
+from bevel.ir import limits, ops
+from bevel.ir.builder import BoundedBuilder, given
+from bevel.ir.nodes import FALSE, TRUE, Kernel, Op, Region, Value, const
 from bevel.ir.types import I1, I64, Type
-from bevel.ir.verifier import MISUSE, describe
+from bevel.ir.verifier import MISUSE, check_op, describe
 
 _PARAM = re.compile(r"(%[\w.$-]+): (\S+?(?:, [^%]*?>)?)(?= |\)|, %|$)([^%]*)")
 _SUCCESSOR = re.compile(r"(\^\w+)(?:\(([^:]*):)?")
@@ -34,14 +33,20 @@ def read_ttir(text: str, file: str = "<ttir>") -> Kernel:
     return Reader(Module(text, file)).kernel()
 
 
+class _CheckingBuilder(BoundedBuilder):
+    def check(self, op: Op) -> None:
+        check_op(op)
+        super().check(op)
+
+
 class Reader:
     def __init__(self, module: Module) -> None:
         self.module = module
-        self.b = Builder(optimise=False)
+        self.b = _CheckingBuilder(optimise=False)
         self.names: dict[str, Item] = {}
         self.call_site: Location | None = None
         self.active: list[str] = []
-        self.depth = 0
+        self.ops_read = 0
         self.functions: dict[str, RawOp] = {}
 
     def kernel(self) -> Kernel:
@@ -59,6 +64,8 @@ class Reader:
         self.b.loc = loc = self.location(entry)
         params, multiples, items = self.guarded(entry, self.entry_params)
         body = self.b.region(params, lambda *_: flatten(self.guarded(entry, lambda _: self.call(entries[0], items))))
+        if body.yields:
+            raise self.module.error("a kernel cannot return a value", entry.line)
         return Kernel(
             entries[0], body, {"multiples": tuple(multiples)} if any(n > 1 for n in multiples) else {}, loc=loc
         )
@@ -112,6 +119,7 @@ class Reader:
     def call(self, name: str, args: Sequence[Item]) -> list[Item]:
         if name in self.active:
             raise self.refuse("a function that calls itself", "write the recursion as a loop, or on a constexpr")
+        limits.check_nesting(len(self.active), self.b.loc, "calls")
         function = self.functions[name]
         outer = self.names, self.call_site
         self.names = dict(zip((name for name, _, _ in _PARAM.findall(function.text)), args, strict=True))
@@ -135,7 +143,8 @@ class Reader:
         return self.b.region(params, lambda *args: flatten(self.inline(blocks, unflatten(like, args))))
 
     def read(self, op: RawOp) -> None:
-        self.b.loc = self.location(op)
+        self.b.loc, self.ops_read = self.location(op), self.ops_read + 1
+        limits.check_size(self.ops_read, self.b.loc)  # a call builds nothing, but calls can multiply without end
         results = self.guarded(op, self._structured if op.name in _STRUCTURED else lambda op: translate(self, op))
         if op.results and len(results) != len(op.results):
             raise self.module.error(f"`{op.name}` gives {len(results)} results, not {len(op.results)}", op.line)
@@ -241,10 +250,6 @@ class _Flow:
 
     def enter(self, block: RawBlock, args: Sequence[Item]) -> Exits:
         reader, first_edge = self.reader, len(self.edges_read)
-        reader.depth += 1
-        if reader.depth > MAX_NESTING:
-            hint = "flatten the innermost branches or calls"
-            raise BevelError("too-deep", f"branches and calls nest more than {MAX_NESTING} deep", reader.b.loc, hint)
         exits = self.read_block(block, args)
         while True:
             read_here = Counter(self.edges_read[first_edge:])
@@ -258,7 +263,6 @@ class _Flow:
                 exits = reader.fork(reached, lambda: self.enter(following, passed), lambda: others)
             else:
                 exits = self.read_block(following, passed)
-        reader.depth -= 1
         return exits
 
     def read_block(self, block: RawBlock, args: Sequence[Item]) -> Exits:

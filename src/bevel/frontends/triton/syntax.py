@@ -9,8 +9,7 @@ import re
 from dataclasses import dataclass, field
 
 from bevel.errors import BevelError, Location
-from bevel.ir import types
-from bevel.ir.scanner import MAX_NESTING
+from bevel.ir import limits, types
 from bevel.ir.types import DType, Type
 
 _STRING_OR_COMMENT = re.compile(r'"((?:[^"\\]|\\.)*)"|//.*')
@@ -92,7 +91,7 @@ class Module:
         if place not in self._places:
             self._places[place] = None  # an alias may be defined through itself
             text = place
-            for _ in range(MAX_NESTING):
+            for _ in range(limits.MOST_NESTING):
                 found = _PLACE.search(text)
                 if found is None or not found[4]:
                     if found:
@@ -139,8 +138,6 @@ class Module:
                     op.text += rest[:-1]
                     op.regions.append([RawBlock()])
                     open_ops.append(op)
-                    if len(open_ops) > MAX_NESTING:
-                        raise self.error(f"regions are nested more than {MAX_NESTING} deep", number)
                 else:
                     rest, _, op.place = rest.rpartition(" loc(") if " loc(" in rest else (rest, "", "")
                     op.text += rest

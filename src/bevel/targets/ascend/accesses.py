@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from bevel.ir import ops
 from bevel.ir.builder import Builder
 from bevel.ir.expr import Expr
 from bevel.ir.nodes import FALSE, Const, Kernel, Op, Value, const, is_const
-from bevel.ir.rewrite import Rewriter, rewrite
+from bevel.ir.rewrite import Rewriter, leaves, rewrite
 from bevel.ir.types import I64
 from bevel.passes.copies import copy_as_loop
 from bevel.passes.runner import Options, compiler_pass
@@ -75,7 +76,8 @@ class _Opener(Rewriter):
         if self.scopes.is_known_at_launch(hi):
             return Expr(f, hi).to(I64)
         if edge is not None and edge.kind is ops.MIN:
-            return self.most_lanes(edge.args[0], extent).min(self.most_lanes(edge.args[1], extent))
+            parts = leaves(hi, lambda op: op.kind is ops.MIN and not self.scopes.is_known_at_launch(op.result))
+            return functools.reduce(Expr.min, (self.most_lanes(part, extent) for part in parts))
         if edge is None or "inclusive" in edge.attrs:
             return whole
         start, bound = (self.intervals[x] for x in edge.args)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from bevel.analysis.footprints import Footprints, Root
@@ -10,6 +11,8 @@ from bevel.ir import ops
 from bevel.ir.nodes import Kernel, Op, Region, Value
 from bevel.targets.ascend.isa import TABLE
 from bevel.targets.ascend.machine import ELEMENTS, Pipe
+
+_PAGE = 1024  # bytes
 
 
 class Access(NamedTuple):
@@ -88,6 +91,39 @@ class Dependences:
             return not self.is_separate
         spans = [_span(place) for place in (x.place, y.place)]
         return x.place.type.scope == y.place.type.scope and max(s.start for s in spans) < min(s.stop for s in spans)
+
+
+class Timeline:
+    """The statements that make each access, so that an access meets only those that it might conflict with."""
+
+    def __init__(self) -> None:
+        self._likes: dict[Hashable, tuple[Access, list[int]]] = {}
+        self._on_page = defaultdict[Hashable, list[Hashable]](list)
+
+    def add(self, position: int, access: Access, tag: Hashable = None) -> None:
+        """Positions must rise. Accesses with one tag that differ only in which buffer has the bytes are kept as one."""
+        key = access._replace(place=None), _bytes(access) or access.place, tag
+        if key not in self._likes:
+            self._likes[key] = access, []
+            for page in _pages(access):
+                self._on_page[page].append(key)
+        self._likes[key][1].append(position)
+
+    def near(self, access: Access) -> Iterator[tuple[Access, list[int]]]:
+        keys = dict.fromkeys(key for page in _pages(access) for key in self._on_page.get(page, ()))
+        return map(self._likes.__getitem__, keys)
+
+
+def _bytes(access: Access) -> tuple[str, range] | None:
+    place = access.place
+    return (place.type.scope, span) if place and place.type.scope and (span := _span(place)) else None
+
+
+def _pages(access: Access) -> list[Hashable]:
+    if (found := _bytes(access)) is None:
+        return [None if access.is_global else access.place]
+    scope, span = found
+    return [(scope, page) for page in range(span.start // _PAGE, (span.stop - 1) // _PAGE + 1)]
 
 
 def _span(buffer: Value) -> range:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Sequence
+
+import numpy as np
 
 from bevel.analysis.footprints import with_nested
 from bevel.errors import BevelError
@@ -53,6 +56,7 @@ class Lives:
 
     def demands(self, scope: str, doubled: Collection[Value]) -> tuple[list[Slot], dict[Value, Slot]]:
         """The room that is needed, and each buffer's share. A result may take over from an operand."""
+        doubled = set(doubled)
         homes = {x: dataclasses.replace(slot) for x, slot in self.slots.items() if x.type.scope == scope}
         for buffer in (x for x in homes if x in doubled):
             homes[buffer].size, (homes[buffer].first, homes[buffer].last) = 2 * size_of(buffer), self.whole[buffer]
@@ -65,18 +69,29 @@ class Lives:
 
     def placed(self, scope: str, doubled: Collection[Value]) -> dict[Value, Slot]:
         """Room is reused only if it must be, since reuse makes pipes wait."""
-        space, (slots, homes) = self.spaces[scope], self.demands(scope, doubled)
-        reuses, done = sum(rounded_up(x.size, space.alignment) for x in slots) > space.bytes, list[Slot]()
-        for slot in sorted(slots, key=lambda slot: (slot.buffer not in doubled, -slot.size, slot.first)):
-            rivals = [x for x in done if not reuses or (x.first <= slot.last and slot.first <= x.last)]
-            for other in sorted(rivals, key=lambda other: other.offset):
-                if slot.offset + slot.size > other.offset:
-                    slot.offset = max(slot.offset, rounded_up(other.offset + other.size, space.alignment))
-            done.append(slot)
+        space, (slots, homes), doubled = self.spaces[scope], self.demands(scope, doubled), set(doubled)
+        slots.sort(key=lambda slot: (slot.buffer not in doubled, -slot.size, slot.first))
+        rooms = [rounded_up(slot.size, space.alignment) for slot in slots]
+        if sum(rooms) > space.bytes:
+            _first_fit(slots, rooms)
+        else:
+            for slot, offset in zip(slots, itertools.accumulate(rooms, initial=0)):
+                slot.offset = offset
         return homes
 
     def fits(self, scope: str, doubled: Collection[Value]) -> bool:
         return peak(self.placed(scope, doubled).values()) <= self.spaces[scope].bytes
+
+
+def _first_fit(slots: Sequence[Slot], rooms: Sequence[int]) -> None:
+    """Give each in turn the lowest offset that is free for all its life. In NumPy, as there may be thousands."""
+    firsts, lasts, starts, ends = np.zeros((4, len(slots)), np.int64)
+    for k, (slot, room) in enumerate(zip(slots, rooms)):
+        rivals = np.flatnonzero((firsts[:k] <= slot.last) & (slot.first <= lasts[:k]))
+        rivals = rivals[starts[rivals].argsort()]
+        free = np.maximum.accumulate(np.append(0, ends[rivals]))
+        slot.offset = int(free[np.append(free[:-1] + slot.size <= starts[rivals], True).argmax()])
+        firsts[k], lasts[k], starts[k], ends[k] = slot.first, slot.last, slot.offset, slot.offset + room
 
 
 def peak(slots: Collection[Slot]) -> int:
@@ -107,12 +122,9 @@ def _name_of(buffer: Value) -> str:
 
 
 def _overflow(kernel: Kernel, scope: str, space: Space, slots: Sequence[Slot]) -> BevelError:
-    def alive(time: int) -> list[Slot]:
-        return [slot for slot in slots if slot.first <= time <= slot.last]
-
-    worst = sorted(
-        max((alive(slot.first) for slot in slots), key=lambda xs: sum(x.size for x in xs)), key=lambda x: -x.size
-    )
+    firsts, lasts, sizes = np.array([(slot.first, slot.last, slot.size) for slot in slots]).T
+    fullest = max(firsts, key=lambda time: sizes[(firsts <= time) & (time <= lasts)].sum())
+    worst = sorted((slot for slot in slots if slot.first <= fullest <= slot.last), key=lambda x: -x.size)
     places, needed = [slot.buffer.op.loc if slot.buffer.op else None for slot in worst], peak(slots)
     rows = [("buffer", "bytes", "versions", "line")] + [
         (_name_of(slot.buffer), f"{slot.size:,}", str(versions_of(slot.buffer)), str(at.line) if at else "")
@@ -141,8 +153,12 @@ def materialise_versions(kernel: Kernel, options: Options) -> Kernel:
 
 
 class _Materialiser(Rewriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.cores = core_regions(kernel)
+
     def inline(self, region: Region, args: Sequence[Value]) -> list[Value]:
-        if region in core_regions(self.kernel):
+        if region in self.cores:
             self.counters = {op: self.b.alloc(I32, (1,), "registers") for op in region.walk() if op.kind is ops.PARITY}
             for counter in self.counters.values():
                 counter.name = "parity"

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import heapq
 import importlib
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,13 +15,14 @@ from bevel.ir import ops
 from bevel.ir.nodes import Kernel, Op, Region, Value
 from bevel.ir.rewrite import Rewriter, rewrite
 from bevel.passes.runner import Options, compiler_pass
-from bevel.targets.ascend.dependences import Dependences, size_of
+from bevel.targets.ascend.dependences import Dependences, Timeline, size_of
 from bevel.targets.ascend.isa import TABLE
 from bevel.targets.ascend.machine import REPEAT, SCOPES, Pipe
 from bevel.targets.ascend.memory import Lives
 
 _COPYING = {Pipe.MTE1, Pipe.MTE2, Pipe.MTE3, Pipe.FIX}
 _MOST_TASKS, _MOST_FOR_Z3, _RESOURCE_LIMIT = 400, 12, 2_000_000  # in a region; copies in it; Z3's deterministic steps
+_MOST_WISHES = 32  # second versions that are tried one by one, each with a whole plan
 _BYTES_PER_CYCLE, _GUESSED_TRIPS = 64, 4
 Order = list[int]
 
@@ -58,7 +60,7 @@ def _changes_state(op: Op) -> bool:
 
 def tasks_of(region: Region, dependences: Dependences) -> list[Task]:
     """Only copies may move. All else keeps its order, and nothing passes a change of state or a cross-core flag."""
-    tasks, makers = list[Task](), dict[Value, frozenset[int]]()
+    tasks, makers, timeline = list[Task](), dict[Value, frozenset[int]](), Timeline()
     last_fixed, last_fence = frozenset[int](), frozenset[int]()
     for op in region.ops:
         after = frozenset[int]().union(*(makers.get(x, ()) for x in values_used(op)))
@@ -68,11 +70,10 @@ def tasks_of(region: Region, dependences: Dependences) -> list[Task]:
         mine, me = dependences[op], frozenset([len(tasks)])
         pipes = frozenset(x.pipe for x in mine) or frozenset([Pipe.S])
         is_fence = any(x.kind in (ops.PRINT, ops.ASSERT, ops.REQUIRE) or _changes_state(x) for x in with_nested(op))
-        after |= last_fence | {
-            k
-            for k, task in enumerate(tasks)
-            if is_fence or any(dependences.conflict(x, y) for x in mine for y in dependences[task.op])
-        }
+        rivals = (positions for x in mine for y, positions in timeline.near(x) if dependences.conflict(x, y))
+        after = after.union(last_fence, range(len(tasks)) if is_fence else (), *rivals)
+        for access in mine:
+            timeline.add(len(tasks), access)
         if is_fence or not pipes <= _COPYING:
             after, last_fixed = after | last_fixed, me
         last_fence = me if is_fence else last_fence
@@ -97,14 +98,21 @@ def makespan(tasks: Sequence[Task], order: Order) -> int:
 
 def list_schedule(tasks: Sequence[Task]) -> Order:
     """Of the tasks that are ready, copies go first, and of those the one with the longest chain behind it."""
-    chain, order = [task.cycles for task in tasks], dict[int, None]()
+    chain, order = [task.cycles for task in tasks], Order()
+    followers, awaited = [list[int]() for _ in tasks], [len(task.after) for task in tasks]
     for k in reversed(range(len(tasks))):
         for earlier in tasks[k].after:
             chain[earlier] = max(chain[earlier], tasks[earlier].cycles + chain[k])
-    while len(order) < len(tasks):
-        ready = (k for k, task in enumerate(tasks) if k not in order and task.after <= order.keys())
-        order[min(ready, key=lambda k: (not tasks[k].pipes <= _COPYING, -chain[k], k))] = None
-    return min(list(range(len(tasks))), list(order), key=lambda order: makespan(tasks, order))
+            followers[earlier].append(k)
+    ranks = [(not task.pipes <= _COPYING, -chain[k], k) for k, task in enumerate(tasks)]
+    ready = sorted(rank for rank, count in zip(ranks, awaited) if not count)
+    while ready:
+        order.append(heapq.heappop(ready)[2])
+        for later in followers[order[-1]]:
+            awaited[later] -= 1
+            if not awaited[later]:
+                heapq.heappush(ready, ranks[later])
+    return min(list(range(len(tasks))), order, key=lambda order: makespan(tasks, order))
 
 
 def z3_schedule(tasks: Sequence[Task]) -> Order:
@@ -160,15 +168,15 @@ class _Reorderer(Rewriter):
         if not has_copies or not 1 < len(statements) <= _MOST_TASKS:
             return super().inline(region, args)
         self.env.update(zip(region.params, args))
-        tasks, waiting = tasks_of(region, self.dependences), [op for op in region.ops if op not in statements]
+        tasks = tasks_of(region, self.dependences)
+        waiting: dict[Op | None, int] = {op: k for k, op in enumerate(region.ops) if op.is_pure or op.kind is ops.ALLOC}
         for k in z3_schedule(tasks):
-            needed, first = set(values_used(tasks[k].op)), list[Op]()
-            for op in reversed(waiting):
-                if not needed.isdisjoint(op.results):
-                    needed.update(op.operands)
-                    first.insert(0, op)
-            waiting = [op for op in waiting if op not in first]
-            self.visit_all([*first, tasks[k].op])
+            needed, first = values_used(tasks[k].op), dict[int, Op]()
+            while needed:
+                if (op := needed.pop().op) and op in waiting:
+                    first[waiting.pop(op)] = op
+                    needed += op.operands
+            self.visit_all([*(first[position] for position in sorted(first)), tasks[k].op])
         return self.each(region.yields)
 
 
@@ -198,7 +206,8 @@ def _versions(kernel: Kernel) -> set[Value] | None:
             continue
         if not lives.fits(scope, ()):
             return None
-        for wishes in [by_worth] + ([_knapsack(lives, scope, worth)] if solver() else []):
+        is_solvable = len(worth) <= _MOST_WISHES and solver()
+        for wishes in [by_worth[:_MOST_WISHES]] + ([_knapsack(lives, scope, worth)] if is_solvable else []):
             options.append(
                 functools.reduce(
                     lambda kept, x: [*kept, x] if lives.fits(scope, [*kept, x]) else kept, wishes, list[Value]()
@@ -214,16 +223,21 @@ def _knapsack(lives: Lives, scope: str, worth: dict[Value, int]) -> list[Value]:
     context = z3.Context()
     problem, chosen = z3.Optimize(ctx=context), {x: z3.Bool(f"doubled{k}", context) for k, x in enumerate(worth)}
     problem.set(rlimit=_RESOURCE_LIMIT)
-    for time in sorted({slot.first for slot in slots}):
-        extras = [
-            z3.If(flag, size_of(x) * (1 if lives.slots[x].first <= time <= lives.slots[x].last else 2), 0)
-            for x, flag in chosen.items()
+    change, load, fullest = Counter[int](), 0, dict[tuple[tuple[Value, int], ...], int]()
+    for slot in slots:
+        change.update({slot.first: slot.size, slot.last + 1: -slot.size})
+    births = {slot.first for slot in slots}
+    for time in sorted(change):  # of the moments at which second versions cost the same, only the fullest matters
+        load += change[time]
+        costs = tuple(
+            (x, size_of(x) * (1 if lives.slots[x].first <= time <= lives.slots[x].last else 2))
+            for x in chosen
             if lives.whole[x][0] <= time <= lives.whole[x][1]
-        ]
-        if extras:
-            problem.add(
-                sum(extras) + sum(x.size for x in slots if x.first <= time <= x.last) <= lives.spaces[scope].bytes
-            )
+        )
+        if costs and time in births:
+            fullest[costs] = max(fullest.get(costs, 0), load)
+    for costs, load in fullest.items():
+        problem.add(sum(z3.If(chosen[x], cost, 0) for x, cost in costs) + load <= lives.spaces[scope].bytes)
     problem.maximize(sum(z3.If(flag, worth[x], 0) for x, flag in chosen.items()))
     return (
         [x for x, flag in chosen.items() if z3.is_true(problem.model().eval(flag))] if problem.check() == z3.sat else []

@@ -6,6 +6,7 @@ the start of the kernel and waited for at its end, so sets and waits pair up on 
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from bevel.ir.nodes import Kernel, Op, Region, Value, const
 from bevel.ir.rewrite import Rewriter
 from bevel.passes.programs import is_program_loop
 from bevel.passes.runner import Options, compiler_pass
-from bevel.targets.ascend.dependences import Access, Dependences, core_regions, versions_of
+from bevel.targets.ascend.dependences import Access, Dependences, Timeline, core_regions, versions_of
 from bevel.targets.ascend.flags import Replay, Sync, fewest_syncs
 from bevel.targets.ascend.machine import USABLE_FLAG_IDS, Pipe, chip_of
 from bevel.targets.ascend.tiles import issue
@@ -85,11 +86,12 @@ class _Planner:
 
     def needs(self, region: Region, statements: list[Op], loop: Op | None) -> Iterator[Sync]:
         """For each statement and each pair of pipes, the latest access that it must wait for."""
-        on_pipe = defaultdict[Pipe, list[tuple[int, Access]]](list)
-        for position, op in reversed(list(enumerate(statements))):
-            for access in self.dependences[op]:
-                on_pipe[access.pipe].append((position, access))
         doubled = {op.result for op in region.ops if op.kind is ops.ALLOC and versions_of(op.result) > 1}
+        sources = dict.fromkeys(x.pipe for op in reversed(statements) for x in self.dependences[op])
+        timeline = Timeline()
+        for position, op in enumerate(statements):
+            for access in self.dependences[op]:
+                timeline.add(position, access, access.place in doubled)
         orders_memory = loop is not None and (self.is_alone or not is_program_loop(loop))
 
         def distance(position: int, earlier: Access, before: int) -> int | None:
@@ -102,23 +104,15 @@ class _Planner:
             return 2 if earlier.place in doubled else 1
 
         for before, op in enumerate(statements):
-            for target, source in itertools.product(dict.fromkeys(x.pipe for x in self.dependences[op]), on_pipe):
-                if source is target and self.opens_with_barrier(op, target):
-                    continue
-                mine, best = [x for x in self.dependences[op] if x.pipe is target], None
-                rotated = sorted(on_pipe[source], key=lambda pair: pair[0] >= before)
-                for position, earlier in rotated:
-                    if (runs := distance(position, earlier, before)) is not None and (
-                        best is None or runs < best.distance
-                    ):
-                        best = (
-                            Sync(source, target, position, before, runs)
-                            if any(self.must_wait(earlier, x) for x in mine)
-                            else best
-                        )
-                        if best and best.distance < 2:
-                            break
-                yield from [best] if best else ()
+            found = defaultdict[tuple[Pipe, Pipe], list[Sync]](list)
+            for mine in self.dependences[op]:
+                for earlier, positions in timeline.near(mine):
+                    position = positions[bisect.bisect_left(positions, before) - 1]  # or the last of the run before
+                    if (runs := distance(position, earlier, before)) is not None and self.must_wait(earlier, mine):
+                        found[mine.pipe, earlier.pipe].append(Sync(earlier.pipe, mine.pipe, position, before, runs))
+            for target, source in itertools.product(dict.fromkeys(x.pipe for x in self.dependences[op]), sources):
+                if found[target, source] and not (source is target and self.opens_with_barrier(op, target)):
+                    yield min(found[target, source], key=lambda sync: (sync.distance, -sync.after))
 
     def with_ids(self, count: int, syncs: list[Sync], repeats: bool) -> dict[Sync, _Ids | None]:
         """A flag is one bit, so its last wait must be known to be over when it is set again."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib import resources
 
 from bevel.ir import ops
-from bevel.ir.nodes import Kernel, Op, Value
+from bevel.ir.nodes import Const, Kernel, Op, Value
 from bevel.ir.types import BF16, F16, I1, DType, Type
 from bevel.passes.host import argument_slot
 from bevel.passes.runner import Options
@@ -19,6 +19,7 @@ from bevel.targets.cuda.cpp_scalars import declared, expression
 from bevel.targets.cuda.hopper import cpp as hopper
 from bevel.targets.cuda.machine import WARP_GROUP
 from bevel.targets.cuda.threads import is_shared
+from bevel.targets.cuda.unrolling import separable_arrays
 
 # What programs print, or fail with, waits here for the host: a count, then rows that start with a site's number.
 REPORTS, MOST_REPORTS, REPORT_FIELDS = "bevel_reports", 1 << 15, 16
@@ -64,6 +65,7 @@ class _Emitter(Printer):
         super().__init__(kernel)
         self.fuses, self.reports, self.slots = options.fuses_floats, list[Op](), dict[int, str]()
         self.used = {x for op in kernel.body.walk() for x in (*op.operands, *(y for r in op.regions for y in r.yields))}
+        self.separate = separable_arrays(kernel)
 
     def declared(self, type: Type) -> str:
         return declared(type)
@@ -102,19 +104,23 @@ class _Emitter(Printer):
         element, name = type_name(op.result.dtype), self.name(op.result)
         if is_shared(op.result):
             self.say(f"{element}* {name} = ({element}*)(shared + {op.attrs['offset']});")
+        elif op.result in self.separate:
+            self.say(f"{element} {', '.join(f'{name}_e{k} = {{}}' for k in range(op.shape[0]))};")
         else:
             self.say(f"{element} {name}[{op.shape[0]}] = {{}};")
 
+    def element(self, op: Op, args: list[str], type: Type) -> str:
+        if type.shape:
+            return f"*({declared(type)}*)({args[0]} + {args[-1]})"
+        if op.args[0] in self.separate and isinstance(index := op.args[-1], Const):
+            return f"{args[0]}_e{index.number}"
+        return f"{args[0]}[{args[-1]}]"
+
     def on_get(self, op: Op, args: list[str]) -> None:
-        self.let(
-            op.result, f"*({declared(op.result.type)}*)({args[0]} + {args[1]})" if op.shape else f"{args[0]}[{args[1]}]"
-        )
+        self.let(op.result, self.element(op, args, op.result.type))
 
     def on_put(self, op: Op, args: list[str]) -> None:
-        place = (
-            f"*({declared(op.args[1].type)}*)({args[0]} + {args[2]})" if op.args[1].shape else f"{args[0]}[{args[2]}]"
-        )
-        self.say(f"{place} = {args[1]};")
+        self.say(f"{self.element(op, args, op.args[1].type)} = {args[1]};")
 
     def on_pack(self, op: Op, args: list[str]) -> None:
         dtype = op.result.dtype

@@ -8,7 +8,7 @@ from bevel.ir import ops
 from bevel.ir.builder import Builder
 from bevel.ir.expr import Expr
 from bevel.ir.nodes import Effect, Kernel, Op, Value
-from bevel.ir.rewrite import Rewriter
+from bevel.ir.rewrite import Rewriter, leaves
 from bevel.ir.types import I32, I64
 from bevel.passes.programs import program_id
 from bevel.passes.runner import Options, compiler_pass
@@ -56,10 +56,8 @@ def start_long_programs_first(kernel: Kernel, options: Options) -> Kernel:
 
 
 def _follows_first_axis(value: Value) -> bool:
-    op = value.op
-    if op is not None and op.kind is ops.PROGRAM_ID:
-        return not op.attrs["axis"]
-    return op is not None and op.kind in _RISING and any(map(_follows_first_axis, op.args))
+    ids = (x.defined_by(ops.PROGRAM_ID) for x in leaves(value, lambda op: op.kind in _RISING))
+    return any(op and not op.attrs["axis"] for op in ids)
 
 
 class _Reorderer(Rewriter):

@@ -28,7 +28,7 @@ def host_check(kernel: Kernel) -> Check:
         dict[str, Any](),
     )
     plain = {op: text for op in required if (text := _plain(op.args[0], kernel))}
-    tests = [f"{op.attrs['assumption']!r} if not {text} else " for op, text in plain.items()]
+    tests = [f"not {text} and {op.attrs['assumption']!r} or " for op, text in plain.items()]
     rest = [op for op in required if op not in plain]
 
     def first_failure(answers: Numbers) -> str | None:
@@ -56,7 +56,7 @@ def host_maps(kernel: Kernel) -> tuple[Callable[[Sequence[Any]], Numbers], Calla
     return pick, describe
 
 
-def _plain(value: Value, kernel: Kernel) -> str | None:
+def _plain(value: Value, kernel: Kernel, depth: int = 8) -> str | None:
     """As Python, if it only compares addresses and the distances between them."""
     op = value.op
     if isinstance(value, Const):
@@ -64,7 +64,7 @@ def _plain(value: Value, kernel: Kernel) -> str | None:
     if op is not None and op.kind is ops.LOAD:
         slot = argument_slot(op.args[0], kernel)
         return f"s[{slot}]" if slot in _storage_slots(kernel) else None
-    sides = [_plain(x, kernel) for x in op.args] if op is not None and op.kind in _SIGNS else [None]
+    sides = [_plain(x, kernel, depth - 1) for x in op.args] if op and op.kind in _SIGNS and depth else [None]
     return None if op is None or None in sides else f"({sides[0]} {_SIGNS[op.kind]} {sides[1]})"
 
 

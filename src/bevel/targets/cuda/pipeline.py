@@ -25,6 +25,7 @@ from bevel.targets.cuda.lower_tile_ops import lower_tile_ops
 from bevel.targets.cuda.pipelining import inject_pipelines, plan_pipelines
 from bevel.targets.cuda.prepare import choose_threads, fuse_logistics, open_copies, specialise
 from bevel.targets.cuda.shared_memory import plan_shared_memory, reuse_shared_memory
+from bevel.targets.cuda.unrolling import unroll_long_kernels
 
 
 @compiler_pass("lower")
@@ -63,4 +64,5 @@ PIPELINE: tuple[Pass, ...] = (
     split_host_device,
     make_packed_api,
     expand_arithmetic,
+    unroll_long_kernels,
 )

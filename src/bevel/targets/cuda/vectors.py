@@ -7,18 +7,29 @@ from collections.abc import Iterable
 from bevel.analysis.ranges import Range, Ranges
 from bevel.ir import ops
 from bevel.ir.nodes import Const, Kernel, Op, Value
-from bevel.ir.rewrite import OnDemand
+from bevel.ir.rewrite import OnDemand, leaves
 from bevel.targets.cuda.machine import VECTOR_BYTES
+
+
+class _Alignments(OnDemand[int]):
+    def __init__(self, kernel: Kernel, ranges: Ranges) -> None:
+        super().__init__()
+        self.ranges, self.multiples = ranges, dict(zip(kernel.params, kernel.attrs.get("multiples", ())))
+
+    def inputs(self, value: Value) -> Iterable[Value]:
+        op = value.defined_by(ops.ADDPTR, ops.BITCAST, ops.SELECT)
+        return [x for x in op.args if x.dtype.is_pointer] if op else ()
+
+    def compute(self, value: Value) -> int:
+        size = value.dtype.target.size
+        inherited = min((self.memo[x] for x in self.inputs(value)), default=int(self.multiples.get(value, 1)))
+        step = value.defined_by(ops.ADDPTR)
+        return min(inherited, self.ranges[step.args[1]].multiple * size) if step else max(inherited, size)
 
 
 def alignment(kernel: Kernel, ranges: Ranges, pointer: Value) -> int:
     """In bytes. Any pointer is taken to be aligned to its own elements."""
-    op, size = pointer.op, pointer.dtype.target.size
-    if op is not None and op.kind is ops.ADDPTR:
-        return min(alignment(kernel, ranges, op.args[0]), ranges[op.args[1]].multiple * size)
-    if op is not None and op.kind in (ops.BITCAST, ops.SELECT):
-        return max(min((alignment(kernel, ranges, x) for x in op.args if x.dtype.is_pointer), default=1), size)
-    return max(int(dict(zip(kernel.params, kernel.attrs.get("multiples", ()))).get(pointer, 1)), size)
+    return _Alignments(kernel, ranges)[pointer]
 
 
 class Along(OnDemand[int | None]):
@@ -72,11 +83,13 @@ class Along(OnDemand[int | None]):
 
     def constancy(self, mask: Value) -> int:
         """The longest aligned runs over which a mask does not change."""
+        parts = leaves(mask, lambda op: op.kind in (ops.AND, ops.OR, ops.XOR) and self[op.result] != 0)
+        return min(map(self._constancy_of_part, parts))
+
+    def _constancy_of_part(self, mask: Value) -> int:
         op = mask.op
         if self[mask] == 0:
             return VECTOR_BYTES
-        if op is not None and op.kind in (ops.AND, ops.OR, ops.XOR):
-            return min(map(self.constancy, op.args))
         if (
             op is not None
             and op.kind in (ops.LT, ops.LE)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from bevel.errors import BevelError, printable
+from bevel.ir.limits import checked_nodes
 from bevel.tools.fix.edits import apply_fixes
 from bevel.tools.fix.finder import Fix, find_fixes
 from bevel.tools.fix.source_file import SourceFile
@@ -57,7 +58,9 @@ def fix_paths(paths: Sequence[Path], diff: bool = False, check: bool = False, un
 def fixed(source: SourceFile, unsafe: bool = False) -> tuple[list[Fix], bytes]:
     """The file's fixes, and its new contents."""
     try:
-        fixes = find_fixes(source.module, unsafe, source.ignored_lines)
+        fixes = find_fixes(source.module, unsafe, source.ignored_lines, str(source.path))
+        if fixes:  # the edits are checked against the whole file
+            checked_nodes(source.module, str(source.path))
         return fixes, source.encoded(apply_fixes(source, fixes)) if fixes else source.raw
     except RecursionError:
         raise BevelError("syntax", f"`{source.path}` nests too deeply, and was skipped") from None

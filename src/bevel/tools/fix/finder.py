@@ -35,8 +35,10 @@ class _Finding(NamedTuple):
     reason: str
 
 
-def find_fixes(module: ast.Module, unsafe: bool = False, ignored_lines: frozenset[int] = frozenset()) -> list[Fix]:
-    return _Finder(jit_functions(module), unsafe, ignored_lines).run()
+def find_fixes(
+    module: ast.Module, unsafe: bool = False, ignored_lines: frozenset[int] = frozenset(), file: str = "<source>"
+) -> list[Fix]:
+    return _Finder(jit_functions(module, file), unsafe, ignored_lines).run()
 
 
 class _Finder:
@@ -81,7 +83,7 @@ class _Finder:
                             notes.append(reasons.assumed_floats(lifted, found.site.removable.op))
                         self.accept(function, found, notes)
                     return True
-        except (NotUnderstood, RecursionError):
+        except NotUnderstood:
             pass
         return False
 
