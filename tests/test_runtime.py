@@ -83,6 +83,39 @@ def test_a_cache_that_cannot_be_written_only_costs_time(directory):
     assert fetch("a", []) == ({"for": "a"}, b"code\na")
 
 
+def test_with_no_home_nothing_is_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("BEVEL_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative")
+    monkeypatch.setattr(os.path, "expanduser", lambda path: path)  # as for a user who has no entry in passwd
+    assert fetch("a", []) == ({"for": "a"}, b"code\na")
+    assert not os.listdir(tmp_path)
+
+
+def test_trimming_removes_the_oldest_entries_and_abandoned_writes(directory, monkeypatch):
+    paths = []
+    for age, key in enumerate("abc"):
+        fetch(key, [])
+        paths += set(directory.iterdir()) - set(paths)
+        os.utime(paths[-1], (1000 - age, 1000 - age))
+    fresh, abandoned, foreign = (directory / (paths[0].name + end) for end in (".a.partial", ".b.partial", ".txt"))
+    for path in (fresh, abandoned, foreign):
+        path.write_text("some bytes")
+    os.utime(abandoned, (0, 0))
+    os.utime(foreign, (0, 0))
+    monkeypatch.setattr(cache, "MOST_BYTES", 2 * paths[0].stat().st_size)
+    cache.trim()
+    assert set(directory.iterdir()) == {*paths[:2], fresh, foreign}
+
+
+def test_the_cache_stays_bounded(directory, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 0)
+    monkeypatch.setattr(cache, "_own_digest", lambda: b"fixed, so that the names are")
+    for key in range(1500):
+        fetch(str(key), [])
+    assert len(os.listdir(directory)) < 750
+
+
 def test_the_key_covers_the_kernel_the_options_the_cpu_and_bevel(directory, monkeypatch):
     def entries_after_launch(body=TRIPLE, **options):
         compiled(kernel_of("%x: *i32", body), (1, 1, 1), [np.ones(4096, np.int32)], **options)

@@ -7,10 +7,13 @@ import importlib.util
 import os
 
 
+def has_device() -> bool:
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
+
+
 @functools.cache
 def has_gpu() -> bool:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not any(
-        map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))
-    ):
+    if not has_device():
         return False
     return importlib.util.find_spec("cuda") is not None and importlib.util.find_spec("cuda.bindings") is not None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from bevel.errors import BevelError
 from bevel.ir import ops
 from bevel.passes.runner import Options, Pass, lower
 from bevel.runtime.arguments import Packer
+from bevel.runtime.files import write_output
 from bevel.runtime.program import Launch, Source, Target
 from bevel.targets.ascend.describe import describe
 from bevel.targets.ascend.emitter import emit
@@ -49,13 +51,18 @@ def perfetto_launches() -> list[tuple[str, Estimate]]:
     if not (name := os.environ.get("BEVEL_PERFETTO", "").strip()):
         return []
     if (path := Path(name).absolute()) not in _recorded:
-        try:
-            path.write_text(as_perfetto([]))
-        except OSError as error:
-            raise BevelError("bad-file", f"cannot write `{name}`: {error.strerror}") from None
+        write_output(path, as_perfetto([]))
         _recorded[path] = []
-        atexit.register(lambda: path.parent.is_dir() and path.write_text(as_perfetto(_recorded[path])))
+        atexit.register(_write_perfetto, path)
     return _recorded[path]
+
+
+def _write_perfetto(path: Path) -> None:
+    try:
+        if path.parent.is_dir():
+            write_output(path, as_perfetto(_recorded[path]))
+    except BevelError as error:
+        print(error, file=sys.stderr)
 
 
 FOR_A2, FOR_950 = (

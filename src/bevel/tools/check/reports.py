@@ -9,7 +9,8 @@ from typing import Any
 from urllib.parse import quote
 
 import bevel
-from bevel.errors import BevelError, Location
+from bevel.errors import Location
+from bevel.runtime.files import write_output
 from bevel.tools.check.findings import KINDS, Finding
 
 REPORT_VERSION = 1
@@ -72,15 +73,8 @@ def as_sarif(findings: Sequence[Finding]) -> dict[str, Any]:
 
 def make_room(path: Path) -> None:
     """Fails before the program runs, not after. An old report is emptied, lest a crash pass for a clean run."""
-    _write(path, "")
+    write_output(path, "")
 
 
 def write(path: Path, report: dict[str, Any]) -> None:
-    _write(path, json.dumps(report, indent=2) + "\n")
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise BevelError("bad-file", f"cannot write `{path}`: {error.strerror}") from None
+    write_output(path, json.dumps(report, indent=2) + "\n")

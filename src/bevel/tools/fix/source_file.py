@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import io
-import os
 import re
-import shutil
-import tempfile
 import tokenize
 import warnings
 from pathlib import Path
 
 from bevel.errors import BevelError, Location
+from bevel.runtime.files import replacing
 
 _IGNORE = re.compile(r"#\s*bevel:\s*ignore(?:\[([^\]]*)\])?")
 
@@ -71,24 +68,9 @@ class SourceFile:
         return text.decode().encode(self.encoding)
 
     def write(self, data: bytes) -> None:
-        """All or nothing. A symbolic link stays one."""
-        target, scratch = self.path.resolve(), None
         try:
-            if not os.access(target, os.W_OK):
-                raise PermissionError(0, "it is read-only")
-            handle, scratch = tempfile.mkstemp(prefix=".bevel-", suffix=".tmp", dir=target.parent)
-            with os.fdopen(handle, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(handle)
-            with contextlib.suppress(OSError, AttributeError):  # only some users, on some systems, may
-                os.chown(scratch, target.stat().st_uid, target.stat().st_gid)
-            shutil.copymode(target, scratch)
-            if target.read_bytes() != self.raw:
-                raise OSError(0, "it changed while it was being fixed")
-            os.replace(scratch, target)
+            with replacing(self.path, data):
+                if self.path.read_bytes() != self.raw:
+                    raise OSError(0, "it changed while it was being fixed")
         except OSError as error:
             raise BevelError("unwritable-file", f"`{self.path}` cannot be written: {error.strerror}") from None
-        finally:
-            if scratch:
-                Path(scratch).unlink(missing_ok=True)

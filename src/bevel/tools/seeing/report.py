@@ -17,6 +17,7 @@ import numpy as np
 import bevel
 from bevel.errors import BevelError, Location
 from bevel.ir.diff import Listing
+from bevel.runtime.files import write_output
 from bevel.runtime.insight import Cells, Note, Panel, Picture
 from bevel.tools.seeing.annotated import call_chain
 from bevel.tools.seeing.trace import Failure, Trace
@@ -44,10 +45,7 @@ class Report:
         page = page.replace("/*style*/", style).replace("/*script*/", drawing + script)
         # With no `<` in it, nothing in the data can end its element.
         page = page.replace("/*version*/", bevel.__version__).replace("/*data*/", data.replace("<", "\\u003c"))
-        try:
-            self.path.write_text(page, encoding="utf-8")
-        except OSError as error:
-            raise BevelError("bad-file", f"cannot write `{self.path}`: {error.strerror}") from None
+        write_output(self.path, page)
 
 
 class _Encoder:

@@ -66,6 +66,12 @@ class Options:
 class BevelBackend(compiler.BaseBackend):  # type: ignore[misc]
     binary_ext = "bevel"
 
+    def __init__(self, target: Any) -> None:
+        from bevel.frontends.triton import guarded_cache
+
+        super().__init__(target)
+        guarded_cache.install()
+
     @staticmethod
     def supports_target(target: Any) -> bool:
         """Inductor makes up a target of its own for the CPU. It is Bevel's unless a real `cpu` backend is there."""
