@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from bevel.cli.options import ModuleOption, ScriptArgument
+from bevel.cli.options import ModuleOption, ScriptArgument, output_option
 
 
 class Bounds(enum.StrEnum):
@@ -20,8 +20,8 @@ def check(
     context: typer.Context,
     script: ScriptArgument,
     module: ModuleOption = False,
-    report: Annotated[Path | None, typer.Option(help="Write the findings to this file, as JSON.")] = None,
-    sarif: Annotated[Path | None, typer.Option(help="Write the findings to this file, as SARIF.")] = None,
+    report: Annotated[Path | None, output_option("Write the findings to this file, as JSON.")] = None,
+    sarif: Annotated[Path | None, output_option("Write the findings to this file, as SARIF.")] = None,
     all_configs: Annotated[bool, typer.Option("--all-configs", help="Check every autotune config.")] = False,
     bounds: Annotated[Bounds, typer.Option(help="What an access must stay in.")] = Bounds.view,
 ) -> None:

@@ -1,12 +1,14 @@
 """The table of commands. Each imports what it needs when it runs, so `bevel --help` loads no compiler."""
 
+import contextlib
 import sys
 from typing import Annotated
 
 import typer
 
 import bevel
-from bevel.cli import check, fix, programs, stages
+from bevel.cli import check, fix, programs, stages, upkeep
+from bevel.cli.output import minding_the_disk
 from bevel.errors import BevelError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -20,6 +22,8 @@ app.command(name="compile", context_settings={"allow_extra_args": True})(stages.
 app.command()(fix.fix)
 app.command()(stages.opt)
 app.command(name="passes")(stages.list_passes)
+app.command()(upkeep.doctor)
+app.add_typer(upkeep.cache_app, name="cache")
 
 
 def _show_version(wanted: bool) -> None:
@@ -32,15 +36,27 @@ def _show_version(wanted: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """A tile-kernel compiler that runs unmodified Triton kernels on a CPU."""
+    """A tile-kernel compiler that runs Triton and TileLang kernels on CPUs, GPUs and a simulated Ascend NPU."""
+    if sys.stderr and sys.stderr.isatty():
+        from bevel.cli import status_line
+
+        status_line.install()
+
+
+def _run_command() -> None:
+    with minding_the_disk(sys.stdout):
+        try:
+            app(prog_name="bevel")
+        finally:
+            with contextlib.suppress(BrokenPipeError, ValueError, AttributeError):  # the program may have closed it
+                sys.stdout.flush()
 
 
 def main() -> None:
     try:
-        app(prog_name="bevel")
+        _run_command()
     except BevelError as error:
         if error.name == "internal":
             raise
-        sys.stdout.flush()
         print(error, file=sys.stderr)
         sys.exit(1 if error.name == "device-assert" else 2)

@@ -1,17 +1,34 @@
 """What several commands take."""
 
 import os
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from bevel.driver import targets
+from bevel.errors import BevelError
 
 ScriptArgument = Annotated[str, typer.Argument(help="The program. What follows it is passed on to it.")]
 ModuleOption = Annotated[bool, typer.Option("-m", help="SCRIPT is a module, as for `python -m`.")]
 TargetOption = Annotated[
-    str | None, typer.Option(help="cpu, cuda, cuda-sim or reference. Default: BEVEL_TARGET, or where the tensors are.")
+    str | None,
+    typer.Option(
+        help="cpu, cuda, cuda-sim, ascend-a2, ascend-950 or reference. Default: BEVEL_TARGET, or where the tensors are."
+    ),
 ]
+
+
+def _unless_source(path: Path | None) -> Path | None:
+    """`bevel check --report train.py data` must not empty the script."""
+    if path and path.suffix == ".py":
+        hint = "name the file to write first, and the program after it"
+        raise BevelError("bad-file", f"`{path}` looks like a program, so it is not written over", hint=hint)
+    return path
+
+
+def output_option(help: str, *names: str) -> Any:
+    return typer.Option(*names, help=help, callback=_unless_source)
 
 
 def chosen_target(name: str | None) -> str:

@@ -2,14 +2,14 @@
 
 import functools
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bevel.cli.options import ModuleOption, ScriptArgument, TargetOption, use_target
+from bevel.cli.options import ModuleOption, ScriptArgument, TargetOption, output_option, use_target
+from bevel.cli.output import standard_output
 from bevel.errors import BevelError
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def explain(
     from bevel.tools.seeing.session import Session
 
     use_target(target)
-    show = functools.partial(terminal.show_explanation, file=_standard_output())
+    show = functools.partial(terminal.show_explanation, file=standard_output())
     _watch(Session(show, explain=True), script, context.args, module)
 
 
@@ -43,7 +43,7 @@ def trace(
     script: ScriptArgument,
     module: ModuleOption = False,
     target: TargetOption = None,
-    html: Annotated[Path | None, typer.Option(help="Write one HTML report to this file, and print no diffs.")] = None,
+    html: Annotated[Path | None, output_option("Write one HTML report to this file, and print no diffs.")] = None,
     verify: Annotated[bool, typer.Option("--verify", help="Name the first pass that changes a result.")] = False,
 ) -> None:
     """Run a program, and show what each pass does to each of its kernels."""
@@ -51,19 +51,11 @@ def trace(
     from bevel.tools.seeing.session import Session
 
     use_target(target)
-    show = functools.partial(terminal.show_verdict if verify else terminal.show_passes, file=_standard_output())
+    show = functools.partial(terminal.show_verdict if verify else terminal.show_passes, file=standard_output())
     session = Session(show if verify or not html else lambda trace: None, html, verify=verify)
     _watch(session, script, context.args, module)
     if any(trace.wrong for trace in session.traces):
         raise typer.Exit(1)
-
-
-def _standard_output() -> TextIO:
-    """The program may redirect its own, as pytest does."""
-    try:
-        return open(os.dup(sys.stdout.fileno()), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
-    except (OSError, ValueError):
-        return sys.stdout
 
 
 def _watch(session: "Session", script: str, args: Sequence[str], is_module: bool) -> None:

@@ -10,11 +10,12 @@ from typing import Annotated
 
 import typer
 
-from bevel.cli.options import TargetOption, chosen_target
+from bevel.cli.options import TargetOption, chosen_target, output_option
+from bevel.cli.output import standard_output
 from bevel.driver import targets
 from bevel.errors import BevelError
 
-OutputOption = Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file, not standard output.")]
+OutputOption = Annotated[Path | None, output_option("Write to this file, not standard output.", "--output", "-o")]
 LocationsOption = Annotated[bool, typer.Option("--locations", help="Give each op of the IR its source line.")]
 
 
@@ -25,13 +26,15 @@ class Stage(enum.StrEnum):
 
 
 def _write(text: str, output: Path | None) -> None:
-    if output is None:
-        sys.stdout.write(text)
-        return
-    try:
-        output.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise BevelError("bad-file", f"cannot write `{output}`: {error.strerror}") from None
+    from bevel.runtime.files import write_output
+
+    if output:
+        write_output(output, text)
+    elif sys.stdout.isatty():
+        print(text, end="", file=standard_output())
+    else:  # as in a file, whatever the locale, so that it can be read again
+        sys.stdout.flush()
+        sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
 
 
 def compile_(

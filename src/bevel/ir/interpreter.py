@@ -19,6 +19,7 @@ from bevel.ir import numerics, ops
 from bevel.ir.nodes import Const, Kernel, Op, Region, Value
 from bevel.ir.ops.rules import box_lanes
 from bevel.ir.types import I1, Array, DType
+from bevel.progress import Task
 
 _SPINS_BEFORE_YIELDING = 16
 _FAR_APART = 1 << 40  # bytes: addresses further apart than this are not reached through one array
@@ -42,7 +43,9 @@ def interpret(
     if programs and kernel.host:
         with np.errstate(all="ignore"):
             make(kernel, launch, 0, lambda: None).run(kernel.host, launch.args)
-    _Scheduler(kernel, launch, programs, make).run()
+    scheduler = _Scheduler(kernel, launch, programs, make)
+    with Task(f"simulating {kernel.name}", len(programs), "programs", lambda: scheduler.started):
+        scheduler.run()
 
 
 class _Scheduler:

@@ -15,6 +15,7 @@ from bevel.ir.diff import Diff, Listing
 from bevel.ir.nodes import Kernel
 from bevel.ir.printer import to_text
 from bevel.ir.verifier import verify
+from bevel.progress import Task
 
 
 @dataclass(frozen=True)
@@ -117,18 +118,24 @@ def _without_collections() -> Iterator[None]:
 def lower(
     kernel: Kernel, passes: Sequence[Pass], options: Options, trace: Callable[[PassRecord], None] | None = None
 ) -> Kernel:
-    for step in passes:
-        if step.is_optional and step.name in options.disabled:
-            continue
-        start, before = time.perf_counter(), kernel
-        try:
-            kernel = step.run(before, options)
-        except BevelError:
-            raise
-        except Exception as fault:
-            raise internal_error(f"the pass `{step.name}` failed on `{before.name}`: {fault!r}", before.loc) from fault
-        if trace:  # first, so that broken IR can be read
-            trace(PassRecord(step.name, step.group, time.perf_counter() - start, before, kernel))
-        if kernel is not before:
-            verify(kernel, blame=f"the pass `{step.name}`")
+    with Task(f"compiling {kernel.name}", len(passes), "passes") as task:
+        for step in passes:
+            if not (step.is_optional and step.name in options.disabled):
+                kernel = _run(step, kernel, options, trace)
+            task.done += 1
+    return kernel
+
+
+def _run(step: Pass, before: Kernel, options: Options, trace: Callable[[PassRecord], None] | None) -> Kernel:
+    start = time.perf_counter()
+    try:
+        kernel = step.run(before, options)
+    except BevelError:
+        raise
+    except Exception as fault:
+        raise internal_error(f"the pass `{step.name}` failed on `{before.name}`: {fault!r}", before.loc) from fault
+    if trace:  # first, so that broken IR can be read
+        trace(PassRecord(step.name, step.group, time.perf_counter() - start, before, kernel))
+    if kernel is not before:
+        verify(kernel, blame=f"the pass `{step.name}`")
     return kernel

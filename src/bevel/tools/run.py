@@ -24,19 +24,19 @@ def take_over() -> None:
 
 
 def run_program(name: str, args: Sequence[str], is_module: bool = False) -> None:
-    """A BevelError and SystemExit pass through. Any other exception is shown as Python shows it, and exits with 1."""
+    """A BevelError and SystemExit pass through. Any other exception is shown as Python shows it, and exits."""
     take_over()
     sys.argv = [name, *args]
     try:
         (_run_module if is_module else _run_script)(name)
     except BevelError:
         raise
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         trace = error.__traceback__
         while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             trace = trace.tb_next
         sys.excepthook(type(error), error.with_traceback(trace), trace)
-        raise SystemExit(1) from None
+        raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1) from None
 
 
 def _run_module(name: str) -> None:

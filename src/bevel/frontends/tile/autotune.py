@@ -13,6 +13,7 @@ from bevel.errors import BevelError, calling_line
 from bevel.frontends.tile.jit import JITFunction, frozen
 from bevel.frontends.tile.kernel import JITKernel, described
 from bevel.frontends.tile.options import TensorSupplyType
+from bevel.progress import Task
 from bevel.runtime import tensors
 
 _given_inputs: list[Sequence[Any]] = []
@@ -53,10 +54,12 @@ class _Trial:
         """A config that does not compile, or whose result is wrong, is passed over."""
         timed: list[tuple[float, int, JITKernel, Mapping[str, Any]]] = []
         failure = "there are none"
-        for config in configs:
+        task = Task("tuning", len(configs), "configs")
+        for number, config in enumerate(configs):
             try:
-                kernel = build(**config)
-                timed.append((self._time(kernel, inputs), len(timed), kernel, config))
+                with task:
+                    task.done, kernel = number, build(**config)
+                    timed.append((self._time(kernel, inputs), len(timed), kernel, config))
                 if tuning.policy == "first":
                     break
             except (BevelError, AssertionError) as error:

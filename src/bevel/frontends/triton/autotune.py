@@ -13,6 +13,7 @@ import numpy as np
 
 from bevel.driver import tuning
 from bevel.frontends.triton.plugin.compiler import ARCH, Options
+from bevel.progress import Task
 
 MOST_CONFIGS = 6
 _SECONDS_PER_CONFIG, _MOST_RUNS = 0.02, 9
@@ -62,7 +63,10 @@ def bound_searches() -> None:
     def bench_if_kept(self: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
         """The search that first wakes the driver has done its pruning already."""
         kept = getattr(self, "kept_by_bevel", None) or self.prune_configs(kwargs)
-        return bench(self, *args, config=config, **kwargs) if config in kept else [math.inf] * 3
+        if config not in kept:
+            return [math.inf] * 3
+        with Task(f"tuning {self.base_fn.__name__}", len(kept), "configs", lambda: kept.index(config)):
+            return bench(self, *args, config=config, **kwargs)
 
     Autotuner.prune_configs, Autotuner._bench = prune_for_cpu, bench_if_kept
 

@@ -14,6 +14,7 @@ from bevel.ir import ops
 from bevel.ir.nodes import Kernel, Op, Region
 from bevel.ir.types import dtype_named
 from bevel.passes.runner import Options, lower
+from bevel.progress import Task
 from bevel.runtime import cache
 from bevel.runtime.arguments import Packer
 from bevel.runtime.program import Launch, Source, Target, refuse_inline_ptx
@@ -60,7 +61,8 @@ def _compile(kernel: Kernel, options: Options) -> cache.Entry:
         "assumptions": module.assumptions,
         "reports": [describe_site(op) for op in module.reports],
     }
-    return facts, jit.to_object(module.text, cpu_named(options.arch))
+    with Task(f"making machine code for {kernel.name}"):
+        return facts, jit.to_object(module.text, cpu_named(options.arch))
 
 
 def _cost_of_a_program(kernel: Kernel) -> int:

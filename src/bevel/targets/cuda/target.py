@@ -15,6 +15,7 @@ from bevel.ir.nodes import Kernel, Region
 from bevel.ir.printer import to_text
 from bevel.ir.types import dtype_named
 from bevel.passes.runner import Options, lower
+from bevel.progress import Task
 from bevel.runtime import cache
 from bevel.runtime.arguments import Packer
 from bevel.runtime.gpu import has_gpu
@@ -60,7 +61,8 @@ def _compile(kernel: Kernel, options: Options) -> cache.Entry:
         dataclasses.replace(kernel, body=Region((), ()), attrs={"signature": kernel.attrs["signature"]})
     )
     try:
-        return facts, driver_api.compile_source(module.text, options.arch)[0]
+        with Task(f"making machine code for {kernel.name}"):
+            return facts, driver_api.compile_source(module.text, options.arch)[0]
     except BevelError as error:
         if error.name != "internal" or not (ptx := [op for op in kernel.body.walk() if op.kind is ops.INLINE_PTX]):
             raise

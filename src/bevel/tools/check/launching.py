@@ -16,6 +16,7 @@ from bevel.driver.launch import Attempt
 from bevel.ir.printer import to_text
 from bevel.ir.types import Array
 from bevel.passes.runner import Options
+from bevel.progress import Task
 from bevel.runtime.arguments import Packer
 from bevel.runtime.program import Source
 from bevel.targets.cpu.target import Executable, build
@@ -94,9 +95,14 @@ class CheckedLaunch:
         state[State.SCAN], state[State.SCAN_ARGUMENTS] = scan.library["run"], scan_arguments.ctypes.data
         state[State.HANDLER], state[State.PYTHON] = id(handler), scan.pool.library["bevel_call_python"]
         try:
-            self.kernel.run(self.attempt.grid, [*self.attempt.args, state])
+            with Task(f"checking {self.kernel.kernel.name}", len(self.starts), "programs", self.programs_started):
+                self.kernel.run(self.attempt.grid, [*self.attempt.args, state])
         finally:
             self.shadow.clock = int(state[State.CLOCK])
+
+    def programs_started(self) -> int:
+        """Each notes its time in `starts`, in order."""
+        return bisect.bisect(self.starts, False, key=lambda start: not start)
 
     def on_event(self, event: int, number: int, program: int) -> bool | None:
         """Returns true to be called again, unless the launch has been stopped."""
@@ -119,6 +125,7 @@ class CheckedLaunch:
         if not self.turn.acquire(timeout=0.05):  # a program that is stopped does not give its turn back
             return True
         self.start_segment(program)
+        self.starts[program] = self.state[State.CLOCK]
         return False
 
     def pause(self, is_finished: int, program: int) -> None:

@@ -17,6 +17,7 @@ from bevel.errors import BevelError, Location
 from bevel.ir import ops
 from bevel.ir.nodes import Kernel
 from bevel.ir.types import Array, DType
+from bevel.progress import Task
 from bevel.runtime.insight import Lowering
 from bevel.tools.seeing import rounding
 from bevel.tools.seeing.replay import Memory, Replay, Run, Stray, TooLong
@@ -108,6 +109,10 @@ class Verifier:
         self.passed: set[tuple[int, _Expected]] = set()
 
     def check_passes(self) -> None:
+        with Task("verifying", len(self.stages), "passes") as task:
+            self._check_passes(task)
+
+    def _check_passes(self, task: Task) -> None:
         try:
             self._run_reference()
         except (Stray, TooLong, BevelError, IndexError) as problem:
@@ -126,6 +131,7 @@ class Verifier:
                     break
             if not steps:
                 return  # later stages are longer still
+            task.done += 1
 
     def check_compiled_code(self) -> None:
         """Call this once the real launch has run. With atomics or a clock, a program's result is not its own."""

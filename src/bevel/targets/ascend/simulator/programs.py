@@ -17,6 +17,7 @@ from bevel.ir.nodes import Const, Kernel, Op, Region, Value
 from bevel.ir.types import I1, Array
 from bevel.passes.host import argument_slot, pointer_slots
 from bevel.passes.programs import is_program_loop
+from bevel.progress import Task
 from bevel.runtime.arguments import ANYWHERE
 from bevel.targets.ascend.dependences import core_regions, size_of
 from bevel.targets.ascend.isa import copies
@@ -51,7 +52,7 @@ def simulate(kernel: Kernel, grid: Sequence[int], block: bytes, storages: Sequen
         list[Estimate](),
     )
     traffic, plan = Traffic(), Plan(kernel, _ScalarUnit)
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), Task(f"simulating {kernel.name}", launch.grid[0], "cores") as task:
         if kernel.host:
             Program(kernel, launch, 0, lambda: None).run(kernel.host, launch.args)
         for number in range(launch.grid[0]):
@@ -63,6 +64,7 @@ def simulate(kernel: Kernel, grid: Sequence[int], block: bytes, storages: Sequen
                 for memory in core.memories.values():
                     memory.release()
             traffic.record(number, group)
+            task.done += 1
             estimates = [max([*estimates, Estimate.of(group)], key=lambda estimate: estimate.cycles)]
     traffic.check()
     return estimates[0]

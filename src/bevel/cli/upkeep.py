@@ -1,0 +1,35 @@
+"""The commands that look after an installation: `doctor` and `cache`."""
+
+import typer
+
+from bevel.cli.output import standard_output
+from bevel.errors import printable
+
+cache_app = typer.Typer()
+
+
+def doctor() -> None:
+    """Try a small kernel on each target, and say what is missing."""
+    from bevel.tools.doctor import examine
+
+    raise typer.Exit(0 if examine(standard_output()) else 1)
+
+
+@cache_app.callback(invoke_without_command=True)
+def show_cache(context: typer.Context) -> None:
+    """Show the cache of compiled code, or clear it."""
+    from bevel.runtime import cache
+
+    if context.invoked_subcommand is None:
+        usage = cache.usage(cache.entries())
+        print(f"folder   {printable(str(cache.directory() or cache.NOWHERE))}", file=(file := standard_output()))
+        print(f"entries  {usage.entries:,}\nsize     {usage.size}", file=file)
+
+
+@cache_app.command()
+def clear() -> None:
+    """Delete the compiled code. Other files in its folder are left alone."""
+    from bevel.runtime import cache
+
+    usage = cache.clear()
+    print(f"Removed {usage.entries:,} {'entry' if usage.entries == 1 else 'entries'} ({usage.size}).")
