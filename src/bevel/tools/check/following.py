@@ -29,6 +29,19 @@ class _LoopIndices(OnDemand[frozenset[Value]]):
         return frozenset().union(*(self.memo[x] for x in self.inputs(value)))
 
 
+def _exchange(op: Op) -> tuple[int, int] | None:
+    """The operand and the axis, if this swaps pairs of lanes by `x ^ xor_sum(x)`, as `tl.sort` and `tl.flip` do."""
+    for k, x in enumerate(op.args if op.kind is ops.XOR else ()):
+        both = unbroadcast(op.args[1 - k])
+        view = both.defined_by(ops.RESHAPE)
+        pairs = (view.args[0] if view else both).defined_by(ops.REDUCE)
+        if pairs and pairs.attrs.get("combine") == "xor" and pairs.args[0] is x:
+            axis = pairs.attrs["axis"]
+            if x.shape[axis] == 2 and both.shape in ((), (*x.shape[:axis], 1, *x.shape[axis + 1 :])):
+                return k, axis
+    return None
+
+
 class Follower(Rewriter):
     """A buffer's taints are buffers. `steer` is told of each value that decides control flow."""
 
@@ -93,6 +106,9 @@ class Follower(Rewriter):
         def whole(k: int, kind: Kind) -> Value:
             return b.broadcast(taints[k].get(kind, CLEAN), args[k].shape)
 
+        if exchange := _exchange(op):
+            k, axis = exchange
+            return {kind: rules.exchanged(whole(k, kind), axis) for kind in taints[k]}
         if op.kind.elementwise:
             return rules.elementwise(op, args, result, taints, lambda: self.origin(op, result.dtype.name), covers)
         if not kinds:

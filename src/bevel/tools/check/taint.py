@@ -78,6 +78,11 @@ class Rules:
         tile = unbroadcast(tile)
         return self.b(ops.REDUCE, tile, axis=axis, combine=combine) if tile.shape else tile
 
+    def exchanged(self, tile: Value, axis: int) -> Value:
+        """With its two halves along an axis swapped."""
+        both = self.b(ops.REDUCE, tile, axis=axis, combine="xor")
+        return self.b(ops.XOR, tile, self.b.reshape(both, (*tile.shape[:axis], 1, *tile.shape[axis + 1 :])))
+
     def anywhere(self, mask: Value) -> Value:
         flags = self.b.cast(unbroadcast(mask), I16, unsigned=True)
         while flags.shape:
