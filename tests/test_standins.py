@@ -210,11 +210,11 @@ def operators_with_no_cpu_kernel_of_their_own_can_be_replaced():
 @check
 def compiled_functions():
     def function(x):
-        return double(x + torch.ones(4, device="cuda") + torch.ones(4).cuda())
+        return double(x + torch.ones(4, device="cuda") + torch.ones(4).cuda()).unflatten(1, (2, 2))
 
     y = torch.compile(function, backend="aot_eager", fullgraph=True)(x := on_gpu())
     assert y.is_cuda
-    torch.testing.assert_close(y, 2 * (x + 2))
+    torch.testing.assert_close(y, 2 * (x.view(4, 2, 2) + 2))
 
 
 @pytest.fixture(scope="module")

@@ -95,6 +95,8 @@ def _traced(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     """`torch.compile` traces this, and cannot follow marks. So it gets a graph in which all is on the CPU."""
     if func is _Tensor.cuda:
         return args[0].clone()
+    if func is _Tensor.unflatten:  # the method calls `super()`, which cannot be traced from inside a mode
+        return torch.unflatten(*args, **kwargs)
     if func is _Tensor.to and len(args) > 1 and names_gpu(args[1]):
         args = (args[0], "cpu", *args[2:])
     return func(*args, **({**kwargs, "device": "cpu"} if names_gpu(kwargs.get("device")) else kwargs))
