@@ -57,19 +57,3 @@ class Utilities:
     @staticmethod
     def unload_module(module: bytes) -> None:
         """The launcher owns the compiled code."""
-
-
-def register_cpu_key(driver: Any) -> None:
-    """`torch.compile` looks for a backend under the name `cpu`, and activates its driver. Triton must not pick it."""
-    from triton import backends
-
-    class Alias(driver):  # type: ignore[misc]
-        @staticmethod
-        def is_active() -> bool:
-            return False
-
-        @staticmethod
-        def supports_target(target: Any) -> bool:
-            return False
-
-    backends.backends.setdefault("cpu", backends.Backend(Alias, Alias))

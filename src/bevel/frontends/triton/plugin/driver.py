@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,6 @@ class BevelDriver(driver.DriverBase):  # type: ignore[misc]
 
             gpu_device.take_over(self)
         autotune.bound_searches()
-        device.register_cpu_key(BevelDriver)
 
     @classmethod
     def is_active(cls) -> bool:
@@ -93,5 +93,30 @@ def _silence_vendors() -> None:
         cls.supports_target = staticmethod(lambda target, was=cls.supports_target: was(target) and not takes_the_gpu())
 
 
+def _answer_to_cpu() -> None:
+    """`torch.compile` looks for a backend under the name `cpu`, and activates its driver. Triton must not pick it.
+
+    PyTorch looks once, maybe before any driver is made. So the name goes into the table that Triton is now filling,
+    where a real `cpu` backend replaces it.
+    """
+
+    class Alias(BevelDriver):
+        @classmethod
+        def is_active(cls) -> bool:
+            return False
+
+        @staticmethod
+        def supports_target(target: Any) -> bool:
+            return False
+
+    with contextlib.suppress(Exception):
+        frame: Any = sys._getframe()
+        while frame.f_globals.get("__name__") != "triton.backends":
+            frame = frame.f_back
+        frame.f_locals["backends"].setdefault("cpu", frame.f_globals["Backend"](Alias, Alias))
+
+
+if _asked_for() in (None, "", "bevel"):
+    _answer_to_cpu()
 if _asked_for() == "bevel":
     _silence_vendors()
