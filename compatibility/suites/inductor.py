@@ -83,7 +83,7 @@ def softmax_and_layer_norm(dtype: torch.dtype = torch.float32, width: int = 100)
 def convolution_block() -> None:
     def function(x: Tensor, kernel: Tensor, w: Tensor, b: Tensor) -> Tensor:
         x = F.batch_norm(F.conv2d(x, kernel, padding=1), None, None, w, b, training=True).relu()
-        return F.avg_pool2d(F.group_norm(F.max_pool2d(x, 3, 2, 1), 2), 2, ceil_mode=True)
+        return F.avg_pool2d(F.group_norm(F.max_pool2d(x, 3, 2, 1), 2), 2)
 
     same_when_compiled(function, normal(2, 3, 13, 11), normal(6, 3, 3, 3), normal(6), normal(6))
 

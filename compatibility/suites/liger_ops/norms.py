@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from cases import agree_with_gradients, normal, variants
+from cases import TOLERANCES, agree_with_gradients, normal, variants
 from liger_kernel import ops
 from torch import Tensor
 
@@ -87,6 +87,8 @@ def group_norm(dtype: torch.dtype = F32, groups: int = 2, length: int = 37) -> N
         normal(2, 6, length, dtype=dtype) + 1,
         normal(6, dtype=dtype),
         normal(6, dtype=dtype),
+        # The kernel rounds the gradients of the weight and the bias to bfloat16 for any input that is not float32.
+        tolerance=TOLERANCES[torch.bfloat16] if dtype == torch.float16 else None,
     )
 
 
