@@ -9,6 +9,9 @@ import torch
 import triton
 import triton.language as tl
 from harness import assert_same_bits
+from triton.language.extra import libdevice
+
+from bevel import BevelError
 
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64, torch.uint64]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -195,3 +198,22 @@ def test_fusion_can_be_turned_off():
     x, out = torch.rand(16) + 1, torch.ones(16)
     product_minus[(1,)](x, x * x, out, enable_fp_fusion=False)
     assert not out.any()
+
+
+@triton.jit
+def whole_powers(x, n, out):
+    i = tl.arange(0, 64)
+    tl.store(out + i, libdevice.pow(tl.load(x + i), tl.load(n + i)))
+    tl.store(out + 64 + i, libdevice.pow(tl.load(x + i), 5))
+
+
+def test_a_power_with_an_integer_exponent_needs_no_float64(target):
+    x = torch.tensor([-0.0, -1, 0.3, -7.5, -1 - 2**-23, 1 - 2**-24, -math.inf, math.nan]).repeat_interleave(8)
+    n = torch.tensor([0, 3, -4, 21, 2**24 + 1, -(2**26) - 77, 2**31 - 1, -(2**31)], dtype=torch.int32).repeat(8)
+    out = torch.empty(128)
+    try:
+        whole_powers[(1,)](x, n, out)
+    except BevelError as error:  # or a refusal on Ascend would count as a skip
+        raise AssertionError(error.message) from None
+    want = torch.cat([x.double() ** n.double(), x.double() ** 5]).float()
+    torch.testing.assert_close(out, want, rtol=1e-5 if "ascend" in target else 5e-7, atol=1e-44, equal_nan=True)

@@ -10,7 +10,7 @@ from bevel.frontends.triton import special_functions
 from bevel.ir import ops
 from bevel.ir.builder import Builder
 from bevel.ir.expr import Expr
-from bevel.ir.nodes import OpDef, Value
+from bevel.ir.nodes import Const, OpDef, Value
 from bevel.ir.types import F32, F64, I32, I64, DType
 
 _ARITHMETIC = re.compile(r"(?:[fd](add|sub|mul|div|rcp|sqrt|rsqrt)|(fma)f?)_(r[nzud])")
@@ -116,6 +116,14 @@ def _scale(x: Expr, exponent: Expr) -> Expr:
     return result
 
 
+def _whole_power(x: Expr, n: Expr) -> Expr:
+    """float32 cannot hold every int32, so a large exponent is applied in two parts that it can."""
+    if x.dtype is F64 or (isinstance(n.value, Const) and abs(n.value.number) <= 2**24):
+        return x.math("pow", n.to(x.dtype))
+    rest = ((n > 2**24) | (n < -(2**24))).choose(n.apply(ops.REM, n, 128), 0)
+    return x.math("pow", (n - rest).to(F32)) * x.math("pow", rest.to(F32))
+
+
 def _exponent(x: Expr) -> Expr:
     return (x.eq(0) | x.ne(x)).choose(-(2**31), x.math("logb").to(I32))
 
@@ -171,6 +179,7 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "fdivide": _op(ops.DIV),
     "fma": _op(ops.FMA),
     "fmod": _op(ops.REM),
+    "powi": _whole_power,
     "isnan": lambda x: x.ne(x),
     "isinf": lambda x: abs(x).eq(math.inf),
     "signbit": lambda x: x.bits < 0,

@@ -85,7 +85,6 @@ IN_FLOAT64: dict[str, Callable[..., Expr]] = {
     **dict.fromkeys(("norm3d", "norm4d"), _norm),
     **dict.fromkeys(("rhypot", "rnorm3d", "rnorm4d"), lambda *xs: 1 / _norm(*xs)),
     "exp10": lambda x: x.like(10).math("pow", x),
-    "powi": lambda x, n: x.math("pow", n),
     "rcbrt": lambda x: 1 / x.math("cbrt"),
     "sinpi": _sin_pi,
     "cospi": _cos_pi,
