@@ -15,6 +15,7 @@ import pytest
 import bevel
 import bevel.language as T
 from bevel import progress
+from bevel.tools.fix.command import fix_paths
 
 ENDLESS = """
 import numpy as np, bevel, bevel.language as T
@@ -108,3 +109,10 @@ def test_tuning_and_compiling_say_how_far_they_are(told):
     told_of(np.zeros(8, np.int32))
     assert {("tuning", 0, 2), ("tuning", 1, 2), ("making machine code for told_of", 0, 0)} <= set(told)
     assert any(text == "compiling told_of" and done == total > 9 for text, done, total in told[1:])
+
+
+def test_fix_counts_its_files(told, tmp_path):
+    for name, text in (("a.py", "x = 1"), ("b.py", "def")):
+        (tmp_path / name).write_text(text)
+    assert fix_paths([tmp_path]) == 2
+    assert told[-1] == ("fixing", 2, 2)

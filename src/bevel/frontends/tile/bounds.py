@@ -1,6 +1,7 @@
 """What tracing knows about an index: its interval, which decides its guards, and its polynomial, which sizes slices.
 
 Arithmetic on sizes and program ids is taken not to wrap, as TileLang takes it. Arithmetic on loaded values may.
+What may leave an int32 has no bounds at all, since a very large call works it out in 64 bits.
 """
 
 from __future__ import annotations
@@ -14,10 +15,11 @@ from bevel.ir import ops
 from bevel.ir.builder import Builder
 from bevel.ir.nodes import Const, Op, Value
 from bevel.ir.rewrite import OnDemand
-from bevel.ir.types import I1, I64, DType, Type
+from bevel.ir.types import I1, I32, I64, DType, Type
 
 Polynomial = dict[tuple[Value, ...], int]
 _MOST_TERMS = 64
+_MAY_GROW = (ops.ADD, ops.SUB, ops.MUL, ops.SHL, ops.DIV, ops.SHR)
 
 
 class Parameter(Value):
@@ -36,12 +38,17 @@ class Interval(NamedTuple):
     lo: float
     hi: float
 
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.lo) and math.isfinite(self.hi)
+
 
 class Bounds(OnDemand[Interval]):
     def __init__(self) -> None:
         super().__init__()
         self.stops: dict[Value, Value] = {}  # what each counter stays below
         self._exact: set[Value] = set()  # results of arithmetic that does not wrap
+        self.unbounded: set[Value] = set()  # results of arithmetic that may, and what is made of them
         self.polynomials = _Polynomials()
 
     def inputs(self, value: Value) -> Iterable[Value]:
@@ -56,7 +63,13 @@ class Bounds(OnDemand[Interval]):
             return Interval(0, math.inf)
         least, most = value.dtype.limits
         found = self._derived(value.op) if value.op and value.op.is_pure and value.dtype is not I1 else None
-        if found is None or not all(least <= end <= most or (math.isinf(end) and most >> 30) for end in found):
+        fits = found is not None and all(least <= end <= most or (math.isinf(end) and most >> 30) for end in found)
+        if value.dtype.bits >= 32 and value.op and value.op.is_pure:
+            is_derived = not self.unbounded.isdisjoint(value.op.args) and not (fits and found and found.is_finite)
+            if is_derived or (value.dtype is I32 and not fits and value.op.kind in _MAY_GROW):
+                self.unbounded.add(value)
+                return found if fits and found else Interval(-math.inf, math.inf)
+        if found is None or not fits:
             return Interval(least, most)
         self._exact.add(value)
         return found

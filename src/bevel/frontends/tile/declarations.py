@@ -43,9 +43,8 @@ def const(name: str, dtype: Any = "int32") -> Any:
 
     def one(name: str) -> Any:
         if trace.constants is None:
-            return Scalar(
-                trace.const_symbols.setdefault(name, Parameter(dtypes.dtype(dtype).ir, name, True)), dtypes.dtype(dtype)
-            )
+            # It becomes a Python integer, so its dtype sets it no limit.
+            return Scalar(trace.const_symbols.setdefault(name, Parameter(dtypes.INT64.ir, name, True)), dtypes.INT64)
         if name not in trace.constants:
             hint = f"use it as an extent or a stride of an argument, or pass `{name}=...` to `.compile()`"
             raise fault("unbound-size", f"nothing gives a value to `T.const({name!r})`", hint)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -19,6 +22,7 @@ from bevel.frontends.tile.dtypes import HANDLE
 from bevel.frontends.tile.finishing import kernels_of, parameters_of
 from bevel.frontends.tile.functions import PrimFunc
 from bevel.frontends.tile.signature import Sizes, refuse
+from bevel.frontends.tile.widening import LARGE, widened
 from bevel.ir.nodes import Value
 from bevel.ir.printer import to_text
 from bevel.passes.runner import lower
@@ -129,12 +133,21 @@ class JITKernel:
         for holds, text, loc in trace.assertions:
             if not sizes[holds]:
                 raise BevelError("bad-argument", f"the arguments fail an assertion{': ' * bool(text)}{text}", loc)
-        for launcher, launch in zip(self._launchers, trace.launches):
+        shapes = [tuple(max(sizes.of(extent), 0) for extent in x.shape) for x in self._allocated]
+        is_large = max([0, *map(math.prod, shapes), *map(_reach, values)]) >= LARGE
+        for launcher, launch in zip(self._wide_launchers if is_large else self._launchers, trace.launches):
             params = parameters_of(self.prim_func, launch)
             x, y, z = (*(max(int(sizes[extent]), 0) for extent in launch.grid), 1, 1)[:3]
             picks = [(k, self._slots.index(param)) for k, param in enumerate(params) if param in self._slots]
             launches.append((launcher, (x, y, z), [None if p in self._slots else int(sizes[p]) for p in params], picks))
-        return _Plan([tuple(max(sizes.of(extent), 0) for extent in x.shape) for x in self._allocated], launches)
+        return _Plan(shapes, launches)
+
+    @functools.cached_property
+    def _wide_launchers(self) -> list[Launcher]:
+        def wide(source: Source) -> Source:
+            return dataclasses.replace(source, text=f"{source.text}// widened", read=lambda: widened(source.kernel))
+
+        return [Launcher(wide(launcher.source), launcher.names) for launcher in self._launchers]
 
     def _check_memory(self, values: Sequence[Any]) -> Any:
         """Returns the tensor that outputs should be like."""
@@ -185,6 +198,12 @@ class JITKernel:
 
     def get_tuner_result(self) -> dict[str, Any]:
         return {"latency": self.latency, "config": self.config, "ref_latency": self.ref_latency}
+
+
+def _reach(value: Any) -> float:
+    """The largest index or offset in a tensor."""
+    _, shape, strides = tensors.view_of(value) or ("", (), ())
+    return max(math.prod(shape), sum(abs(stride) * (extent - 1) for extent, stride in zip(shape, strides)))
 
 
 def _leaves(values: Sequence[Value]) -> set[Value]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bevel.frontends.tile.bounds import Interval
+from bevel.frontends.tile.bounds import Interval, Parameter
 from bevel.frontends.tile.buffers import Size, sizes
 from bevel.frontends.tile.declarations import alloc_var
 from bevel.frontends.tile.dtypes import INT32
@@ -17,6 +17,7 @@ from bevel.frontends.tile.tracing import Device, current, device, fault, require
 from bevel.ir import ops
 from bevel.ir.builder import BoundedBuilder, given
 from bevel.ir.nodes import Const, Span, Value, const
+from bevel.ir.rewrite import leaves
 from bevel.ir.types import I32
 
 Body = Callable[[list[Scalar]], None]
@@ -27,6 +28,8 @@ def _counter(value: Value, start: Value, stop: Value) -> Scalar:
     if not isinstance(value, Const) and value not in (bounds := current().bounds).memo:
         bounds.memo[value] = Interval(bounds[start].lo, max(bounds[stop].hi - 1, bounds[start].lo))
         bounds.stops[value] = stop
+        if not bounds.unbounded.isdisjoint((start, stop)):
+            bounds.unbounded.add(value)
     return of_index(value)
 
 
@@ -156,6 +159,8 @@ class Parallel(Loop):
         if kernel.parallel_depth:
             return Nest(self.extents).run(body)
         stops = [index(extent) for extent in self.extents]
+        for stop in stops:
+            _limit_lanes(stop)
         shape = tuple(int(min(max(bounds[stop].hi, 0), I32.limits[1])) for stop in stops)
         if 0 in shape:
             return None
@@ -178,6 +183,17 @@ class Parallel(Loop):
         finally:
             kernel.parallel_depth -= 1
         return None
+
+
+def _limit_lanes(stop: Value) -> None:
+    trace, most = current(), I32.limits[1]
+    text = f"an axis of `T.Parallel` can have {most:,} iterations at most"
+    if isinstance(stop, Const) and stop.number > most:
+        raise fault("bad-loop", text, "share them among the programs of `T.Kernel`")
+    parts = leaves(stop, lambda op: op.is_pure and op.args)
+    if trace.bounds[stop].hi > most and all(isinstance(part, Const | Parameter) for part in parts):
+        is_skipped = trace.floating.negate(trace.floating.all(trace.conditions))
+        trace.assertions.append((trace.floating(ops.OR, is_skipped, (of_index(stop) <= most).value), text, trace.loc))
 
 
 class Persistent(Loop):

@@ -13,6 +13,7 @@ from bevel.frontends.tile.bounds import Bounds, Parameter
 from bevel.frontends.tile.buffers import Buffer, Size, spelled_shape
 from bevel.frontends.tile.dtypes import HANDLE
 from bevel.frontends.tile.scalars import Scalar
+from bevel.frontends.tile.widening import in_64_bits
 from bevel.ir import numerics
 from bevel.ir.nodes import Const, Value
 from bevel.ir.rewrite import OnDemand, leaves
@@ -37,21 +38,24 @@ class Sizes(OnDemand[Array]):
         if value.op is None or value.op.kind.meaning is None:
             hint = "use it as an extent or a stride of a tensor that the caller passes"
             raise BevelError("unbound-size", f"no argument gives the size `{value.name}`", calling_line(), hint)
+        # Shapes and grids do not wrap: an int32 is held in 64 bits until something needs its own 32.
+        op = in_64_bits(value.op)
+        args = [self.memo[old].astype(new.dtype.numpy) for old, new in zip(value.op.args, op.args)]
         with np.errstate(all="ignore"):
-            return np.asarray(value.op.kind.meaning(value.op, *(self.memo[arg] for arg in value.op.args)))
+            return np.asarray(value.op.kind.meaning(op, *args))
 
     def of(self, size: Size) -> int:
         return size if isinstance(size, int) else int(self[size.value])
 
     def give(self, parameter: Value, number: float, origin: str) -> None:
-        dtype = parameter.dtype
-        if (
-            dtype.is_int
-            and dtype.bits > 1
-            and not dtype.limits[0] <= number < (1 << dtype.bits - getattr(parameter, "is_size", 0))
-        ):
+        dtype, is_size = parameter.dtype, getattr(parameter, "is_size", False)
+        if dtype.is_int and dtype.bits > 1 and not dtype.limits[0] <= number < (1 << dtype.bits - is_size):
             raise refuse(
-                origin, f"makes `{parameter.name}` {number:,}, which does not fit {dtype}", "declare it as int64"
+                origin,
+                f"makes `{parameter.name}` {number:,}, which does not fit {dtype}",
+                f'declare it as int64, as in `T.dynamic("{parameter.name}", "int64")`'
+                if is_size
+                else "declare it as int64",
             )
         self.memo[parameter], self.origins[parameter] = numerics.from_number(number, dtype), origin
 

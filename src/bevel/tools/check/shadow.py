@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import math
 import mmap
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from bevel.errors import BevelError, calling_line
 from bevel.ir.types import Array, row_major_strides
 from bevel.runtime import tensors
 from bevel.runtime.arguments import ANYWHERE, storage_of
 from bevel.tools.check.records import CELL_BYTES, MOST_AXES, VIEW_SIZE, Action, SiteField, ViewField
 from bevel.tools.check.sites import Site
+
+# Only the pages that are touched need memory. Python names Linux's MAP_NORESERVE from 3.13 on.
+_LAZY = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 @dataclass(eq=False)
@@ -106,7 +111,11 @@ class Cells:
 
     def reserve(self, count: int) -> int:
         if count * CELL_BYTES > len(self.block):
-            self.block = np.frombuffer(mmap.mmap(-1, count * CELL_BYTES, flags=mmap.MAP_PRIVATE), np.uint8)
+            try:
+                self.block = np.frombuffer(mmap.mmap(-1, count * CELL_BYTES, flags=_LAZY), np.uint8)
+            except OSError:
+                message = f"there is no room for the {count * CELL_BYTES:,} bytes that watch this launch for races"
+                raise BevelError("out-of-memory", message, calling_line(), "check it on smaller tensors") from None
         return int(self.block.ctypes.data)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from bevel.errors import BevelError, printable
 from bevel.ir.limits import checked_nodes
+from bevel.progress import Task
 from bevel.tools.fix.edits import apply_fixes
 from bevel.tools.fix.finder import Fix, find_fixes
 from bevel.tools.fix.source_file import SourceFile
@@ -32,21 +33,25 @@ def fix_paths(paths: Sequence[Path], diff: bool = False, check: bool = False, un
         encoding = report.encoding or "utf-8"
         print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=report)
 
-    for path in _python_files(paths, complain):
-        try:
-            source = SourceFile(path)
-            fixes, data = fixed(source, unsafe)
-            if fixes and not (diff or check):
-                source.write(data)
-        except BevelError as error:
-            complain(error)
-            continue
-        read, changed, removed = read + 1, changed + bool(fixes), removed + len(fixes)
-        for fix in fixes:
-            column = len(source.text.splitlines()[fix.node.lineno - 1][: fix.node.col_offset].decode()) + 1
-            say(f"{path}:{fix.node.lineno}:{column}: {fix.reason}" + "".join(f" ({note})" for note in fix.notes))
-        if fixes and diff:
-            _show_diff(path, source.raw, data)
+    files = list(_python_files(paths, complain))
+    with Task("fixing", len(files), "files") as task:
+        for path in files:
+            try:
+                source = SourceFile(path)
+                fixes, data = fixed(source, unsafe)
+                if fixes and not (diff or check):
+                    source.write(data)
+            except BevelError as error:
+                complain(error)
+                continue
+            finally:
+                task.done += 1
+            read, changed, removed = read + 1, changed + bool(fixes), removed + len(fixes)
+            for fix in fixes:
+                column = len(source.text.splitlines()[fix.node.lineno - 1][: fix.node.col_offset].decode()) + 1
+                say(f"{path}:{fix.node.lineno}:{column}: {fix.reason}" + "".join(f" ({note})" for note in fix.notes))
+            if fixes and diff:
+                _show_diff(path, source.raw, data)
     if removed:
         verb = "Would remove" if diff or check else "Removed"
         say(f"{verb} {_count(removed, 'operation')} in {changed} of {_count(read, 'file')}.")
