@@ -10,6 +10,7 @@ from bevel.ir.folding import unbroadcast
 from bevel.ir.nodes import Kernel, Op, Region, Value, const, whole_box
 from bevel.ir.rewrite import OnDemand, Rewriter
 from bevel.ir.types import I16, Type
+from bevel.tools.check.moves import Moves
 from bevel.tools.check.records import MOST_SITES
 from bevel.tools.check.sites import Site
 from bevel.tools.check.taint import CLEAN, Kind, Rules, Taints, possible_kinds
@@ -49,6 +50,7 @@ class Follower(Rewriter):
         super().__init__(kernel)
         self.rules, self.possible, self.loop_indices = Rules(self.b, kernel), possible_kinds(kernel), _LoopIndices()
         self.taints: dict[Value, Taints] = {}
+        self.moves = Moves(self.rules, self.__getitem__, self.of)
         self.sites = [Site("", None)]  # 0 stands for a clean lane
 
     def steer(self, op: Op, values: Sequence[Value]) -> None:
@@ -91,7 +93,8 @@ class Follower(Rewriter):
             return self.with_combiner(op)
         results = self.copy(op)
         if len(results) == 1:
-            self.taint(op.result, self.derived(op, self.each(op.args), results[0], [self.of(x) for x in op.args]))
+            found = self.derived(op, self.each(op.args), results[0], [self.of(x) for x in op.args])
+            self.taint(op.result, self.moves.refined(op, found))
         return results
 
     def derived(self, op: Op, args: list[Value], result: Value, taints: list[Taints]) -> Taints:
