@@ -208,6 +208,16 @@ def operators_with_no_cpu_kernel_of_their_own_can_be_replaced():
 
 
 @check
+def a_stride_set_to_zero_by_hand_makes_a_base_for_check():
+    x, y = torch.arange(8.0, device="cuda"), torch.zeros(9, device="cuda")
+    for view, n, strays in ((x[:1].expand(8), 8, 7), (x.as_strided([8], [0]), 9, 1), (x.as_strided([4], [2]), 8, 4)):
+        with bevel.checking(raises=False) as checker:
+            double_kernel[(1,)](view, y, n, 64)
+        assert view.is_cuda
+        assert [finding.count for finding in checker.findings] == [strays]
+
+
+@check
 def compiled_functions():
     def function(x):
         return double(x + torch.ones(4, device="cuda") + torch.ones(4).cuda()).unflatten(1, (2, 2))

@@ -12,6 +12,9 @@ import numpy as np
 
 from bevel.ir.types import row_major_strides
 
+# The attribute of a tensor whose view was made to be indexed beyond, so that only its allocation bounds it.
+IS_A_BASE = "_bevel_is_a_base"
+
 
 class View(NamedTuple):
     dtype: str  # as NumPy names it

@@ -19,6 +19,7 @@ from bevel.passes.runner import Options
 from bevel.progress import Task
 from bevel.runtime.arguments import Packer
 from bevel.runtime.program import Source
+from bevel.runtime.tensors import IS_A_BASE
 from bevel.targets.cpu.target import Executable, build
 from bevel.tools.check import wording
 from bevel.tools.check.findings import Finding, Related
@@ -70,7 +71,10 @@ class CheckedLaunch:
         kernel.packer.pack(*attempt.grid, attempt.args)  # refuses a bad argument by its name
         used = {k for site in kernel.sites for k in site.arguments or ()}
         self.arguments = {k: Argument.of(attempt.names[k], attempt.args[k]) for k in sorted(used)}
-        self.regions = {k: argument.region(attempt.args[k], whole_storage) for k, argument in self.arguments.items()}
+        self.regions = {
+            k: argument.region(attempt.args[k], whole_storage or hasattr(attempt.args[k], IS_A_BASE))
+            for k, argument in self.arguments.items()
+        }
         self.tables = Tables(kernel.sites, self.regions, shadow.cells)
         self.state, self.starts = np.zeros(STATE_SIZE, np.int64), np.zeros(math.prod(attempt.grid), np.int64)
         self.addresses, self.values = np.empty((2, 2 * kernel.lanes), np.int64)

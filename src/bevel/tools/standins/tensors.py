@@ -16,6 +16,7 @@ import torch
 
 from bevel.driver.launch import Launcher
 from bevel.frontends.triton import device as triton_device
+from bevel.runtime.tensors import IS_A_BASE
 from bevel.tools.standins import generators, marks
 from bevel.tools.standins.marks import GPU, is_marked, mark, names_gpu, tensors_in
 from bevel.tools.standins.patching import asked_by_torch, wrap
@@ -69,9 +70,18 @@ def _device(*args: Any, **kwargs: Any) -> Any:
     return torch.device("cuda" + args[0][3:], *args[1:], **kwargs) if is_npu else torch.device(*args, **kwargs)
 
 
+def _note_if_a_base(view: Any) -> Any:
+    """A stride that is set to 0 by hand leaves that axis for a kernel to index, as gathers and scatters do."""
+    if any(stride == 0 and extent > 1 for stride, extent in zip(view.stride(), view.shape)):
+        setattr(view, IS_A_BASE, True)
+    return view
+
+
 def _dispatch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func is torch.device:
         return _device(*args, **kwargs)
+    if func is _Tensor.as_strided or func is torch.as_strided:
+        return _note_if_a_base(marks.inherit(func(*args, **kwargs), tensors_in(*args, *kwargs.values())))
     if func is _Tensor.pin_memory:
         return args[0]
     if kwargs.get("pin_memory"):
