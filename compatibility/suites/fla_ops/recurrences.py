@@ -116,7 +116,9 @@ def _row(
 
         # States and gates are float32, but products of `dtype` make them.
         tolerance = TOLERANCES[dtype]
-        agree_with_gradients(op, _each_sequence(reference) if packed else reference, *inputs, state, tolerance=tolerance)
+        agree_with_gradients(
+            op, _each_sequence(reference) if packed else reference, *inputs, state, tolerance=tolerance
+        )
 
 
 _row("chunk_linear_attn", recurrence, "q k v", normalize=False, sample=True)

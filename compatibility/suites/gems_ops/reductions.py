@@ -33,6 +33,7 @@ row("cummin", lambda x: x.cummin(1), integers(-50, 50, 3, 45, 5, dtype=int32))
 
 row("sort", lambda x: x.sort(stable=True), floats(5, 137))
 row("sort_descending", lambda x: x.sort(dim=0, descending=True, stable=True), integers(-20, 20, 137, 3, dtype=int16))
+row("sort_long", lambda x: x.sort(stable=True), floats(4100, dtype=float16))  # programs wait for one another
 row("topk", lambda x: x.topk(5), floats(7, 137))
 row("topk_smallest", lambda x: x.topk(7, largest=False), floats(3, 700))
 row("quantile", lambda x, q: x.quantile(q, 1), floats(7, 45), between(0, 1, 3))
