@@ -26,16 +26,17 @@ import bevel  # noqa: E402
 from bevel.runtime.threads import thread_count  # noqa: E402
 
 CPU = Setting("cpu", "cpu")
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 MASK_PASSES = ("split_masks", "fold_known_values", "narrow_live_lanes", "split_loops", "structure_addresses")
 OTHER_PASSES = ("fuse_loops", "prefetch_streams")
 
 
-def checked(name: str) -> Job:
-    job = JOBS[name](CPU)
+def checked(name: str, dtype: torch.dtype = torch.float32) -> Job:
+    job = JOBS[name](Setting("cpu", "cpu", dtype))
     job.launch()
     want = job.in_torch(*(x.double() if x.is_floating_point() else x for x in job.inputs))
     error = float((job.out.double() - want).norm() / want.norm())
-    if not error <= 2e-5:
+    if not error <= TOLERANCES[dtype]:
         sys.exit(f"{name} is wrong: relative error {error:.1e}")
     return job
 
@@ -79,10 +80,11 @@ def setting(**variables: str) -> Iterator[None]:
             os.environ.pop(name) if value is None else os.environ.update({name: value})
 
 
-def speed() -> None:
+def speed(dtype: torch.dtype = torch.float32) -> None:
     rows, speedups = [], []
+    torch.compiler.reset()
     for name in JOBS:
-        job = checked(name)
+        job = checked(name, dtype)
         compiled = torch.compile(job.in_torch, dynamic=False)
         peers = {"eager": lambda: job.in_torch(*job.inputs), "compile": lambda: compiled(*job.inputs)}
         ms = in_turns({"bevel": job.launch, **peers})
@@ -91,7 +93,15 @@ def speed() -> None:
     footer = (
         f"Speed-up over the faster peer: geomean {statistics.geometric_mean(speedups):.2f}, worst {min(speedups):.2f}."
     )
-    table("Speed", ["job", "Bevel, ms", "eager, ms", "torch.compile, ms", "speed-up"], rows, footer)
+    table(f"Speed in {dtype}", ["job", "Bevel, ms", "eager, ms", "torch.compile, ms", "speed-up"], rows, footer)
+
+
+def bfloat16() -> None:
+    speed(torch.bfloat16)
+
+
+def float16() -> None:
+    speed(torch.float16)
 
 
 def tails() -> None:
