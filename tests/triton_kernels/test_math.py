@@ -57,6 +57,26 @@ def test_inline_functions(name, arch, monkeypatch):
     assert_within_ulps(call(name, x), getattr(torch, name)(x.double()), 4, x)
 
 
+@pytest.mark.parametrize("name", ["tan", "log10", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"])
+def test_composed_functions(name):
+    x = floats_of_every_size(50_000)
+    assert_within_ulps(call(name, x), getattr(torch, name)(x.double()), 4, x)
+
+
+def test_powers_stay_accurate_over_the_whole_range():
+    x = floats_of_every_size(50_000).abs()
+    y = torch.linspace(-150, 129, len(x)) / x.log2()
+    assert_within_ulps(call("pow", x, y), x.double() ** y.double(), 0.51, x)
+
+
+def test_exact_inputs_give_exact_results():
+    n = torch.arange(1.0, 11)
+    assert torch.equal(call("log10", (10 ** n.long()).float()), n)
+    assert torch.equal(call("pow", torch.full((10,), -3.0), n), ((-3) ** n.long()).float())
+    assert torch.equal(call("cbrt", n * n * n), n)
+    assert torch.equal(call("hypot", 3 * n, 4 * n), 5 * n)
+
+
 @pytest.mark.parametrize("name", ["sin", "cos"])
 def test_large_angles_without_float64(name, ascend_target):
     x = floats_of_every_size(4000)
@@ -98,7 +118,7 @@ def test_libdevice_functions_of_two_floats(target, name):
     corners = torch.tensor([0.0, -0.0, 1.0, -2.0, 0.3, 7.5, math.inf, math.nan])
     x, y = corners.repeat_interleave(8), corners.repeat(8)
     want = x.nextafter(y).double() if name == "nextafter" else getattr(torch, name)(x.double(), y.double())
-    assert_within_ulps(call(name, x, y), want, 16 if "ascend" in target else 4 if target == "cuda" else 0.5, x)
+    assert_within_ulps(call(name, x, y), want, 16 if "ascend" in target else 4 if target in ("cpu", "cuda") else 0.5, x)
 
 
 def test_the_remainder_of_floats_is_exact(target):

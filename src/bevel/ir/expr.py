@@ -53,6 +53,16 @@ class Expr:
     def choose(self, if_true: Expr | float, if_false: Expr | float) -> Expr:
         return self.apply(ops.SELECT, self, if_true, if_false)
 
+    def seldom(self, if_true: Callable[[], Expr], if_false: Expr) -> Expr:
+        """As `choose`, but `if_true` is worked out only if a lane needs it."""
+        b, shape = self.b, self.value.shape
+        anywhere = b(ops.REDUCE, self.value, axis=0, combine="or") if shape else self.value
+
+        def rarely() -> list[Value]:
+            return [(self.choose(if_true(), if_false) if shape else if_true()).value]
+
+        return Expr(b, b.branch(anywhere, rarely, lambda: [b.broadcast(if_false.value, shape)])[0])
+
     def eq(self, other: Expr | float) -> Expr:
         return self.apply(ops.EQ, self, other)
 

@@ -29,6 +29,8 @@ _CURVES: dict[str, tuple[Callable[[float], float], float, float, int]] = {
     "sin": (lambda s: (math.sin(math.sqrt(s)) / math.sqrt(s) - 1) / s, 0, (math.pi / 2) ** 2, 4),
     "atan": (lambda s: (math.atan(math.sqrt(s)) / math.sqrt(s) - 1) / s, 0, 1, 8),
     "erf": (lambda s: math.erf(math.sqrt(s)) / math.sqrt(s) - 1, 0, 1, 6),
+    "wide log2": (lambda s: 2 * _LOG2_E * math.atanh(math.sqrt(s)) / math.sqrt(s), 0, 0.0295, 5),
+    "wide exp2": (lambda r: math.expm1(r * _LN2) / r, -0.5, 0.501, 7),
     "log erfc": (lambda t: math.log(math.erfc(t + 1)), 0, 3, 8),
 }
 
@@ -64,7 +66,11 @@ def _logarithm(x: Expr, finish: Callable[[Expr, Expr], Expr]) -> Expr:
     exponent = shifted.apply(ops.SHR, shifted, 23) - is_tiny.choose(shifted.like(24), 0)
     f = ((shifted & 0x7FFFFF) + x.like(math.sqrt(0.5)).bits).as_float - 1
     result = finish(exponent.to(F32), f + f * f * _fit(f, "log"))
-    return ((x > 0) & (x < math.inf)).choose(result, x.eq(0).choose(-math.inf, (x < 0).choose(math.nan, x)))
+    return ((x > 0) & (x < math.inf)).choose(result, _log_of_special(x))
+
+
+def _log_of_special(x: Expr) -> Expr:
+    return x.eq(0).choose(-math.inf, (x < 0).choose(math.nan, x))
 
 
 def _log(x: Expr) -> Expr:
@@ -86,8 +92,28 @@ def _sine(x: Expr, name: str) -> Expr:
     near = ((r + r * (r * r) * _fit(r * r, "sin")).bits ^ rounded.bits.to(I32) << 31).as_float
     if name == "sin":
         near = x.eq(0).choose(x, near)
-    is_huge = abs(x) > _LARGEST_REDUCED
-    return Expr(x.b, x.b.branch(is_huge.value, lambda: [wide.math(name).to(F32).value], lambda: [near.value])[0])
+    return (abs(x) > _LARGEST_REDUCED).seldom(lambda: wide.math(name).to(F32), near)
+
+
+def log2_in_float64(x: Expr) -> Expr:
+    """Good to about 40 bits, which keeps exact powers and logarithms exact once they are rounded to float32."""
+    wide = x.to(F64)
+    offset = wide.like(math.sqrt(0.5)).bits
+    shifted = wide.bits - offset
+    exponent = (shifted >> 32).to(I32)
+    mantissa = ((shifted & (1 << 52) - 1) + offset).as_float
+    ratio = (mantissa - 1) / (mantissa + 1)
+    logarithm = exponent.apply(ops.SHR, exponent, 20).to(F64) + ratio * _fit(ratio * ratio, "wide log2")
+    return ((x > 0) & (x < math.inf)).choose(logarithm, _log_of_special(x).to(F64))
+
+
+def power_in_float64(x: Expr, y: Expr) -> Expr:
+    """x ** y, for x >= 0."""
+    t = _at_most(log2_in_float64(x) * y.to(F64), 200)
+    t = (t < -200).choose(-200, t)
+    n = t.math("rint")
+    scale = ((n + (1.5 * 2.0**52 + 1023)).bits << 52).as_float
+    return ((_fit(t - n, "wide exp2") * (t - n) + 1) * scale).to(F32)
 
 
 def sine_in_float32(x: Expr, name: str) -> Expr:
@@ -132,6 +158,9 @@ class VectorMath:
         n, q = _reduce_by_ln2(vanishes.choose(0, _at_most(x, 89)), "exp")
         return vanishes.choose(0, self.scaled(q + 1, n))
 
+    def log(self, x: Expr) -> Expr:
+        return _log(x)
+
     def exp2(self, x: Expr) -> Expr:
         vanishes = x < -150
         x = vanishes.choose(0, _at_most(x, 129))
@@ -161,9 +190,10 @@ INLINE: dict[str, Callable[[VectorMath, Expr], Expr]] = {
     "expm1": VectorMath.expm1,
     "tanh": VectorMath.tanh,
     "erf": VectorMath.erf,
-    "log": lambda _, x: _log(x),
+    "log": VectorMath.log,
     "log2": lambda _, x: _logarithm(x, lambda e, m: m * _LOG2_E + e),
     "log1p": lambda _, x: _log1p(x),
     "sin": lambda _, x: _sine(x, "sin"),
     "cos": lambda _, x: _sine(x, "cos"),
+    "tan": lambda _, x: _sine(x, "sin") / _sine(x, "cos"),
 }

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 from bevel.ir import ops
 from bevel.ir.expr import Expr
 from bevel.ir.nodes import Const, Kernel, Op, OpDef, Value, const
 from bevel.ir.types import F16, F32, F64, INT_OF_WIDTH, pointer_to
-from bevel.passes import polynomials
+from bevel.passes import formulas, polynomials
 from bevel.passes.expansion import Expander
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.cpu.machine import Cpu, cpu_named
 
 NATIVE_MATH = ("sqrt", "floor", "ceil", "trunc", "rint")
+_LONGEST_QUOTIENT = 2.0**28
 
 
 @compiler_pass("lower")
@@ -23,6 +25,37 @@ def expand_arithmetic(kernel: Kernel, options: Options) -> Kernel:
     Afterwards narrow floats are only moved and selected, and what math remains is a float64 call of the C library.
     """
     return _Expander(kernel, cpu_named(options.arch)).run()
+
+
+def _power(_: object, x: Expr, y: Expr) -> Expr:
+    if isinstance(y.value, Const) and y.value.number in (2, 3):
+        wide = x.to(F64)
+        return x * x if y.value.number == 2 else (wide * wide * wide).to(F32)
+    return formulas.power(x, y, polynomials.power_in_float64(abs(x), y))
+
+
+def _remainder(_: object, narrow_x: Expr, narrow_y: Expr) -> Expr:
+    """Exact in float64 while the quotient is short. The rest goes to the C library."""
+    x, y = narrow_x.to(F64), narrow_y.to(F64)
+    quotient = (x / y).math("trunc")
+    is_long = ~((abs(quotient) < _LONGEST_QUOTIENT) & (abs(y) < math.inf))
+    return is_long.seldom(lambda: x.apply(ops.REM, x, y), (x - quotient * y).with_sign_of(x)).to(F32)
+
+
+def _hypot(_: object, x: Expr, y: Expr) -> Expr:
+    size = (x.to(F64) * x.to(F64) + y.to(F64) * y.to(F64)).math("sqrt").to(F32)
+    return (abs(x).eq(math.inf) | abs(y).eq(math.inf)).choose(math.inf, size)
+
+
+# Where users expect exact results for exact inputs, a CPU can afford float64.
+_INLINE: dict[str, Callable[..., Expr]] = {
+    **polynomials.INLINE,
+    **formulas.COMPOSED,
+    "hypot": _hypot,
+    "log10": lambda _, x: (polynomials.log2_in_float64(x) * math.log10(2)).to(F32),
+    "pow": _power,
+    "rem": _remainder,
+}
 
 
 class _Expander(Expander):
@@ -42,17 +75,9 @@ class _Expander(Expander):
             return self.math.scaled(*args)
         if kind.name == "rsqrt":
             return 1 / x.math("sqrt")
-        if x.dtype is F32 and kind.name in polynomials.INLINE:
-            return polynomials.INLINE[kind.name](self.math, x)
-        if (
-            kind.name == "pow"
-            and x.dtype is F32
-            and isinstance(args[1].value, Const)
-            and args[1].value.number in (2, 3)
-        ):
-            wide = x.to(F64)
-            return x * x if args[1].value.number == 2 else (wide * wide * wide).to(F32)
-        if x.dtype is F32 and (kind is ops.REM or (kind.name in ops.MATH and kind.name not in NATIVE_MATH)):
+        if x.dtype is F32 and kind.name in _INLINE:
+            return _INLINE[kind.name](self.math, *args)
+        if x.dtype is F32 and kind.name in ops.MATH and kind.name not in NATIVE_MATH:
             return x.apply(kind, *(arg.to(F64) for arg in args)).to(F32)
         return x.apply(kind, *args, **attrs)
 
