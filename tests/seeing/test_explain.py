@@ -9,7 +9,8 @@ import bevel.language as T
 from bevel.targets.cpu.machine import cpu_named
 from bevel.tools.seeing import lanes, terminal
 
-WIDTH = cpu_named("native").vector_bytes // 4
+WIDTH = cpu_named("native").streaming_bytes // 4
+UNLESS_A_RUN = "; a vector whose lanes turn out to be neighbours goes whole"
 
 
 def notes_by_line(trace):
@@ -84,7 +85,7 @@ def test_block_ir_is_explained_and_verified_too(tmp_path, monkeypatch):
     assert notes[2][:2] == ["mask: copy from `ids`: box `bx * 16 + lane[0] < n`; no discrete part", "live lanes: 62.5%"]
     assert notes[4][0] == "mask: store to `out`: tested in each lane `bx * 16 + i < n`"
     assert notes[4][1].startswith("live lanes: store to `out`: 62.5%")
-    assert "lane by lane: load from `x`: its address depends on data, `picks[i]`" in notes[4]
+    assert f"lane by lane: load from `x`: its address depends on data, `picks[i]`{UNLESS_A_RUN}" in notes[4]
     assert trace.verified().startswith("verified")
 
 

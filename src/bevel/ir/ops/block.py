@@ -10,6 +10,7 @@ import numpy as np
 from bevel.ir import numerics
 from bevel.ir.nodes import Effect, Machine, Op, OpDef, Value
 from bevel.ir.ops import memory, tiles
+from bevel.ir.ops.elementwise import unpaired
 from bevel.ir.ops.rules import box_lanes, box_slices, declare, expect, expect_box, expect_fit, expect_region, operands
 from bevel.ir.types import I32, I64, Array, DType, Shape, Type, row_major_strides
 
@@ -215,11 +216,17 @@ def _gemm(machine: Machine, op: Op) -> None:
         machine[x].swapaxes(-1, -2) if flag in op.attrs else machine[x]
         for x, flag in ((a, "transpose_a"), (b, "transpose_b"))
     )
-    _overwrite(machine, op, out, tiles.multiply_matrices(machine, op, left, right, machine[addend], out.dtype))
+    total = machine[addend]
+    halves = zip(unpaired(left, out.dtype), unpaired(right, out.dtype)) if "paired" in op.attrs else [(left, right)]
+    for x, y in halves:
+        total = tiles.multiply_matrices(machine, op, x, y, total, out.dtype)
+    _overwrite(machine, op, out, total)
 
 
-# out = a @ b + addend, where the addend is a scalar or a buffer, and may be `out`.
-_GEMM_ATTRS = {"shape": tuple} | dict.fromkeys(("transpose_a", "transpose_b", "tf32", "wgmma", "unawaited"), bool)
+# out = a @ b + addend, where the addend is a scalar or a buffer, and may be `out`. If `paired`, each element of
+# `a` and `b` is a word as `dot_pairs` takes them. One that runs `seldom` should be short rather than quick.
+_GEMM_FLAGS = "transpose_a", "transpose_b", "tf32", "wgmma", "unawaited", "paired", "seldom"
+_GEMM_ATTRS = {"shape": tuple} | dict.fromkeys(_GEMM_FLAGS, bool)
 GEMM = declare(OpDef("gemm", _infer_gemm, None, _gemm, _GEMM_ATTRS, ("depth",), _READS | _WRITES))
 
 

@@ -14,7 +14,7 @@ from bevel.ir import numerics
 from bevel.ir.nodes import Op, OpDef
 from bevel.ir.numerics import unsigned
 from bevel.ir.ops.rules import common_dtype, declare, expect, expect_kind, operands
-from bevel.ir.types import I1, I32, Array, DType, Type, broadcast_shapes
+from bevel.ir.types import F32, I1, I32, Array, DType, Type, broadcast_shapes
 
 INT, FLOAT, NUMBER, ANY = ("int",), ("float",), ("int", "float"), ("int", "float", "pointer")
 
@@ -156,6 +156,24 @@ def _infer_ldexp(op: Op) -> tuple[Type]:
     return _tile_of(op.args[0].dtype, op)
 
 
+def unpaired(words: Array, total: DType) -> tuple[Array, Array]:
+    """The low and the high half of each word: bfloat16 for a sum of floats, and otherwise int16."""
+    low, high = np.asarray(words << 16), np.asarray(words & -0x10000)
+    return (low.view(np.float32), high.view(np.float32)) if total.is_float else (low >> 16, high >> 16)
+
+
+def _infer_dot_pairs(op: Op) -> tuple[Type]:
+    *words, total = operands(op, 3)
+    expect(common_dtype(words) is I32 and total.dtype in (F32, I32), "it adds words of i32 to f32 or i32")
+    return _tile_of(total.dtype, op)
+
+
+def _dot_pairs(op: Op, x: Array, y: Array, total: Array) -> Array:
+    for left, right in zip(unpaired(x, op.result.dtype)[::-1], unpaired(y, op.result.dtype)[::-1]):
+        total = total + left * right
+    return total
+
+
 def _infer_count_below(op: Op) -> tuple[Type]:
     expect_kind(common_dtype(operands(op, 2)), "int")
     expect(op.attrs["step"] > 0 and op.attrs["lanes"] > 0, "its step and lanes must be positive")
@@ -176,6 +194,8 @@ BITCAST = declare(
 ADDPTR = declare(OpDef("addptr", _infer_addptr, _addptr, elementwise=True))  # the offset is signed, in elements
 # x * 2**n, for a float n that is a whole number of at most 250 in size.
 LDEXP = declare(OpDef("ldexp", _infer_ldexp, lambda op, x, n: np.ldexp(x, n.astype(np.int32)), elementwise=True))
+# Adds the products of two words' halves to a total. It may take a denormal, or leave one, as zero.
+DOT_PAIRS = declare(OpDef("dot_pairs", _infer_dot_pairs, _dot_pairs, elementwise=True))
 # How many i in 0..lanes have `start + step * i < bound` (or <=) in exact arithmetic: where a mask's box ends.
 _COUNT_ATTRS = {"lanes": int, "step": int, "inclusive": bool}
 COUNT_BELOW = declare(OpDef("count_below", _infer_count_below, _count_below, attrs=_COUNT_ATTRS, elementwise=True))

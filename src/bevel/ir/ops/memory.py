@@ -163,12 +163,13 @@ UPDATE = declare(
 
 
 def _infer_prefetch(op: Op) -> list[Type]:
-    check_access(op, operands(op, 1)[0], ())
+    check_access(op, operands(op, 1)[0], op.attrs.get("shape", ()))
     return []
 
 
-# A hint that an address will soon be used. It never faults.
-PREFETCH = declare(OpDef("prefetch", _infer_prefetch, None, lambda m, op: [], {"writes": bool}, effect=Effect.ORDERS))
+# A hint that an address, or a strided block, will soon be used: `later`, if other work comes first. It never faults.
+_HINTS = {"shape": tuple, "writes": bool, "later": bool}
+PREFETCH = declare(OpDef("prefetch", _infer_prefetch, None, lambda m, op: [], _HINTS, ("strides",), Effect.ORDERS))
 BARRIER = declare(OpDef("barrier", lambda op: [], execute=lambda m, op: [], effect=Effect.ORDERS))
 
 ACCESSES = (LOAD, STORE, ATOMIC)

@@ -20,9 +20,10 @@ from bevel.analysis.source_terms import (
 )
 from bevel.errors import Location
 from bevel.ir import ops
-from bevel.ir.nodes import Const, Kernel, Op, is_const
+from bevel.ir.nodes import Const, Kernel, Op
 from bevel.passes.plan_memory import memory_plan
 from bevel.runtime.insight import Insight, Lowering, Note, memory_timeline
+from bevel.targets.cpu.find_runs import is_scattered, is_shuffled_run
 from bevel.targets.cpu.machine import Cpu, cpu_named
 from bevel.targets.cpu.matrix_ops import register_block
 
@@ -43,6 +44,7 @@ def describe(lowering: Lowering) -> Iterator[Insight]:
     if vectorised := lowering.record("vectorize"):
         written = lowering.record("structure_addresses")
         accesses = _Accesses(lowering.first, written.before if written else lowering.first, vectorised.before, cpu)
+        accesses.finds_runs = lowering.record("find_runs") is not None
         for site, copies in _by_site(vectorised.after).items():
             yield from accesses.notes(site, copies)
 
@@ -65,11 +67,9 @@ def _by_site(kernel: Kernel) -> dict[_Site, list[Op]]:
     return sites
 
 
-def _is_contiguous(op: Op) -> bool:
-    return bool(op.shape) and not op.args[0].shape and any(is_const(stride, 1) for stride in op.many("strides"))
-
-
 class _Accesses:
+    finds_runs = False
+
     def __init__(self, first: Kernel, written: Kernel, looped: Kernel, cpu: Cpu) -> None:
         self.cpu, self.written = cpu, _by_site(written)
         self.terms, self.arguments = Terms(first, written), first.params
@@ -79,12 +79,19 @@ class _Accesses:
     def notes(self, site: _Site, copies: Sequence[Op]) -> Iterator[Note]:
         if site not in self.written:
             return  # the packed entry, reading its arguments
-        written, runs = self.written[site][0], list(filter(_is_contiguous, copies))
-        scattered = [op for op in copies if op.shape and not _is_contiguous(op)]
+        written, runs = self.written[site][0], [op for op in copies if op.shape and not is_scattered(op)]
+        scattered = list(filter(is_scattered, copies))
         quick = functools.partial(Note, written.loc, "vectors", subject=access_phrase(written))
         slow = functools.partial(Note, written.loc, "lane by lane", is_slow=True, subject=access_phrase(written))
         if scattered and (not runs or always_wraps(pointer_of(written))):
-            yield slow(self.why_scattered(written, scattered[0]))
+            if self.finds_runs and is_shuffled_run(scattered[0], self.cpu):
+                yield quick(
+                    f"{scattered[0].shape[0]} lanes wide, shuffled: {self.why_scattered(written, scattered[0])}"
+                )
+            else:
+                is_tested = self.finds_runs and not any(isinstance(x, Const) for x in scattered[0].many("strides"))
+                unless = "; a vector whose lanes turn out to be neighbours goes whole" * is_tested
+                yield slow(self.why_scattered(written, scattered[0]) + unless)
         elif runs:
             unless = ", except in a program whose offsets wrap, which goes lane by lane" * bool(scattered)
             yield quick(f"{max(op.shape[0] for op in runs)} lanes wide{unless}")

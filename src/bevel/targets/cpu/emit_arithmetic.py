@@ -25,6 +25,7 @@ _ON_FLOATS |= {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp
 _INTEGER_INTRINSICS = {"min": "smin", "max": "smax", "minu": "umin", "maxu": "umax", "popcount": "ctpop"}
 _FLOAT_INTRINSICS = {"abs": "fabs", "fma": "fma", "minimum": "minimum", "maximum": "maximum"}
 _FLOAT_INTRINSICS |= {name: name for name in NATIVE_MATH}
+_WORD_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 
 
 class Arithmetic:
@@ -41,6 +42,8 @@ class Arithmetic:
             return self.bitcast(x, x.ty.of(element_of(op.result.dtype)))
         if kind is ops.ADDPTR:
             return self.offset(op.result.dtype.target, *args)
+        if kind is ops.DOT_PAIRS:
+            return self.dot_pairs(*args)
         if op.args[0].dtype.is_float:
             right = op.args[-1]
             return self.on_floats(
@@ -94,6 +97,14 @@ class Arithmetic:
             f.shuffle(result, result, range(lanes)) if lanes else f.let(args[0].ty, f"extractelement {result}, i32 0")
         )
 
+    def dot_pairs(self, *args: Reg) -> Reg:
+        f, (*words, total), lanes = self.f, args, args[-1].ty.lanes
+        is_float = total.ty.element == "float"
+        halves = [f.convert("bitcast", word, Ty("bfloat" if is_float else "i16", 2 * lanes)) for word in words]
+        if is_float:
+            return f.call(total.ty, f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}", total, *halves)
+        return f.binary("add", total, f.call(total.ty, f"llvm.x86.{_WORD_PRODUCTS[lanes]}", *halves))
+
     def c_library(self, name: str, args: Sequence[Reg]) -> Reg:
         f, ty = self.f, args[0].ty
         if not ty.lanes:
@@ -145,14 +156,7 @@ class Arithmetic:
         is_minus_one = f.binary("icmp eq", y, -1)
         would_trap = f.binary("icmp eq", y, 0)
         y = f.select(f.binary("or", would_trap, is_minus_one) if is_signed else would_trap, y.ty.number(1), y)
-        if x.ty.lanes and bits <= 32:  # there is no vector division of integers, and float64 is exact for these
-            to_float, to_int = ("sitofp", "fptosi") if is_signed else ("uitofp", "fptoui")
-            result = f.convert(
-                to_int, f.binary("fdiv", *(f.convert(to_float, v, x.ty.of("double")) for v in (x, y))), x.ty
-            )
-            result = result if is_quotient else f.binary("sub", x, f.binary("mul", result, y))
-        else:
-            result = f.binary(instruction, x, y)
+        result = f.binary(instruction, x, y)
         return (
             f.select(is_minus_one, f.binary("sub", x.ty.number(0), x), result) if is_signed and is_quotient else result
         )

@@ -128,7 +128,7 @@ class _Emitter:
         if kind is ops.BARRIER:
             f.do('fence syncscope("singlethread") seq_cst')
         elif kind is ops.PREFETCH:
-            hints = "writes" in op.attrs, _NEAREST_LEVEL, _DATA_CACHE
+            hints = "writes" in op.attrs, _NEAREST_LEVEL - ("later" in op.attrs), _DATA_CACHE
             f.call(VOID, "llvm.prefetch.p0", self.reg(op.args[0]), *map(INT32.number, hints))
         elif kind is ops.REQUIRE:
             self.module.assumptions.append(op.attrs["assumption"])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from bevel.errors import BevelError
 
+CACHE_LINE = 64
 _V2 = ("sse4.2", "popcnt")
 _V3 = (*_V2, "avx2", "fma", "f16c", "bmi2")
 _V4 = (*_V3, "avx512f", "avx512vl", "avx512bw", "avx512dq")
@@ -38,6 +39,11 @@ class Cpu:
     @property
     def vector_bytes(self) -> int:
         return 64 if self.has_avx512 else 32 if "avx2" in self.features else 16
+
+    @property
+    def streaming_bytes(self) -> int:
+        """Zen 4 runs a 512-bit op as two halves anyway, and reads from its last cache a fifth faster by halves."""
+        return 32 if self.name == "znver4" else self.vector_bytes
 
     @property
     def vector_registers(self) -> int:

@@ -3,30 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 
 from bevel.ir import ops
 from bevel.ir.builder import Builder
-from bevel.ir.nodes import Box, Op, Value, const, is_const
+from bevel.ir.nodes import Effect, Kernel, Op, Value, const, is_const, whole_box
 from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import I1, I64
-from bevel.targets.cpu.machine import Cpu
+from bevel.passes.lanes import lane_address
+from bevel.targets.cpu.indexing import blocks
+from bevel.targets.cpu.machine import CACHE_LINE, Cpu
 
 _SMALLEST_TRANSPOSE = 4
-
-
-def blocks(b: Builder, box: Box, steps: Sequence[int], body: Callable[[list[Value]], object]) -> None:
-    """Serial loops over the aligned blocks that meet the box. Indices are i64."""
-
-    def nest(indices: list[Value]) -> None:
-        if len(indices) == len(box):
-            body(indices)
-            return
-        (lo, hi), step = box[len(indices)], steps[len(indices)]
-        start = b(ops.SUB, lo, b(ops.REMU, lo, step))
-        b.loop(b.cast(start, I64), b.cast(hi, I64), step, lambda index: nest([*indices, index]))
-
-    nest([])
+_LONGEST_PREFETCH = 1024  # bytes of a row; the processor finds the rest of a longer one
 
 
 def register_block(cpu: Cpu, rows: int, columns: int, element_bytes: int) -> tuple[int, int, int]:
@@ -38,12 +28,38 @@ def register_block(cpu: Cpu, rows: int, columns: int, element_bytes: int) -> tup
     return min(range(most, 0, -1), key=lambda height: -(-rows // height) * (height + 0.5)), vectors, lanes
 
 
-def lower_gemm(r: Rewriter, op: Op, cpu: Cpu) -> None:
+def operands_read_in_place(kernel: Kernel) -> dict[Value, Op]:
+    """Left operands that need no buffer, each with its copy. The micro-kernel takes them one element at a time."""
+    uses = Counter(arg for op in kernel.body.walk() for arg in op.args if arg.type.scope)
+    found = {}
+    for region in (kernel.body, *(region for op in kernel.body.walk() for region in op.regions)):
+        copies: dict[Value, Op] = {}  # those whose source nothing has written since
+        for op in region.ops:
+            if op.kind is ops.COPY_IN and uses[op.args[0]] == 2:
+                copies[op.args[0]] = op
+            elif op.kind is ops.GEMM and op.args[1] in copies and _can_stand_for(copies[op.args[1]], op):
+                found[op.args[1]] = copies[op.args[1]]
+            elif op.kind is not ops.PREFETCH and op.effect & (Effect.WRITES | Effect.ORDERS):
+                copies.clear()
+    return found
+
+
+def _can_stand_for(copy: Op, gemm: Op) -> bool:
+    strides = copy.many("strides")
+    if len(strides) != 2 or not is_const(strides[1], 1) or copy.many("mask") or "transpose_a" in gemm.attrs:
+        return False
+    needed = gemm.box("live")[0], *gemm.box("depth", copy.shape[1:])
+    return all(span in (wanted, whole) for span, wanted, whole in zip(copy.box(), needed, whole_box(copy.shape)))
+
+
+def lower_gemm(r: Rewriter, op: Op, cpu: Cpu, upcoming: Sequence[Op], skipped_copy: Op | None) -> None:
+    """Each block of the result prefetches its share of the `upcoming` tiles."""
     b, (out, left, right, addend) = r.b, r.each(op.args)
     *batch, rows, columns = r.box(op.box("live"))
     inner = right.shape[-2]
     (depth,) = r.box(op.box("depth", (inner,)))
     height, vectors, lanes = register_block(cpu, out.shape[-2], out.shape[-1], out.dtype.size)
+    height, is_paired = min(height, 2) if "seldom" in op.attrs else height, "paired" in op.attrs
     # The products that `depth` leaves out are zeros, which change an addend of -0.0 and nothing else.
     skipped = ops.identity("add", out.dtype)
     is_whole = b(ops.AND, b(ops.EQ, depth.lo, 0), b(ops.EQ, depth.hi, inner))
@@ -51,30 +67,59 @@ def lower_gemm(r: Rewriter, op: Op, cpu: Cpu) -> None:
     first_row, end_row = b.cast(rows.lo, I64), b.cast(rows.hi, I64)
     fits = is_const(rows.lo, 0) and is_const(rows.hi, out.shape[-2]) and out.shape[-2] % height == 0
 
+    def from_left(at: list[Value]) -> Value:
+        if skipped_copy is None:
+            return b.get(left, at)
+        address = lane_address(b, r[skipped_copy.args[1]], r.each(skipped_copy.many("strides")), at)
+        return b(ops.LOAD, address, shape=())
+
     def block(outer: list[Value], column: Value, row: Value) -> None:
         across = [b(ops.ADD, column, lanes * v) for v in range(vectors)]
         down = [b(ops.ADD, row, k) for k in range(height)]
         down = down if fits else [row, *(b(ops.MIN, i, b(ops.SUB, end_row, 1)) for i in down[1:])]
+        down_a_strip = -(-out.shape[-2] // height)
+        number = b(ops.ADD, b(ops.MUL, b(ops.DIVU, column, vectors * lanes), down_a_strip), b(ops.DIVU, row, height))
+        for tile in upcoming:
+            _prefetch_share(r, tile, number, down_a_strip * out.shape[-1] // (vectors * lanes))
         places = [[*outer, i, j] for i in down for j in across]
 
         def step(k: Value, *sums: Value) -> list[Value]:
             strip = [b.get(right, [*outer, k, j], (lanes,)) for j in across]
             updated: list[Value] = []
             for i in down:
-                factor = b.get(left, [*outer, k, i] if "transpose_a" in op.attrs else [*outer, i, k])
+                factor = from_left([*outer, k, i] if "transpose_a" in op.attrs else [*outer, i, k])
                 for vector in strip:
-                    updated.append(_multiply_add(b, cpu, factor, vector, sums[len(updated)]))
+                    terms = factor, vector, sums[len(updated)]
+                    updated.append(b(ops.DOT_PAIRS, *terms) if is_paired else _multiply_add(b, cpu, *terms))
             return updated
 
-        starts = [b.get(addend, at, (lanes,)) if addend.type.scope else b.broadcast(addend, (lanes,)) for at in places]
-        sums = [b.broadcast(b(ops.ADD, start, padding), (lanes,)) for start in starts]
-        for at, total in zip(places, b.loop(b.cast(depth.lo, I64), b.cast(depth.hi, I64), 1, step, sums)):
+        # The addend comes last, so that the loop need not wait for it, and `dot_pairs` never sees it.
+        starts = [b.broadcast(padding, (lanes,))] * len(places)
+        sums = b.loop(b.cast(depth.lo, I64), b.cast(depth.hi, I64), 1, step, starts)
+        totals = [
+            b(ops.ADD, x, b.get(addend, at, (lanes,)) if addend.type.scope else addend) for at, x in zip(places, sums)
+        ]
+        for at, total in zip(places, totals):
             b.put(out, at, total)
 
     def strip(at: list[Value]) -> None:
         b.loop(first_row, end_row, height, lambda row: block(at[:-1], at[-1], row))
 
     blocks(b, (*batch, columns), [1] * len(batch) + [vectors * lanes], strip)
+
+
+def _prefetch_share(r: Rewriter, tile: Op, number: Value, shares: int) -> None:
+    b, (rows, columns), start = r.b, tile.shape, r[tile.args[0]]
+    first, end = (b(ops.DIVU, b(ops.MUL, b(ops.ADD, number, k), rows), shares) for k in (0, 1))
+    size = start.dtype.target.size
+    lines = range(0, min(columns, _LONGEST_PREFETCH // size), CACHE_LINE // size)
+
+    def fetch(row: Value) -> None:
+        row_start = b(ops.ADDPTR, start, b(ops.MUL, row, r[tile.many("strides")[0]]))
+        for column in (*lines, columns - 1):  # a row that starts inside a line ends in one more
+            b.emit(ops.PREFETCH, [b(ops.ADDPTR, row_start, column)], {"later": True})
+
+    b.loop(first, end, 1, fetch)
 
 
 def _multiply_add(b: Builder, cpu: Cpu, x: Value, y: Value, total: Value) -> Value:

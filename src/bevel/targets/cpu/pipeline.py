@@ -10,10 +10,13 @@ from bevel.passes.pipeline import FRONT
 from bevel.passes.plan_memory import plan_memory
 from bevel.passes.runner import Pass
 from bevel.targets.cpu.collapse_loops import collapse_loops
+from bevel.targets.cpu.divide import divide_in_floats
 from bevel.targets.cpu.expand_arithmetic import expand_arithmetic
-from bevel.targets.cpu.layout import orient_accesses, pack_dot_operands
+from bevel.targets.cpu.find_runs import find_runs
 from bevel.targets.cpu.lower_tile_ops import lower_tile_ops
-from bevel.targets.cpu.prefetch import prefetch_streams
+from bevel.targets.cpu.orient import orient_accesses
+from bevel.targets.cpu.pack_operands import pack_dot_operands
+from bevel.targets.cpu.prefetch import prefetch_streams, prefetch_tiles
 from bevel.targets.cpu.spread_grid import spread_grid
 from bevel.targets.cpu.vectorize import vectorize
 
@@ -23,6 +26,7 @@ PIPELINE: tuple[Pass, ...] = (
     narrow_live_lanes,  # last on tile IR, so that it sees every op that the others made
     bufferize,
     pack_dot_operands,
+    prefetch_tiles,
     lower_tile_ops,
     fuse_loops,  # after the lowering, so that copies and reductions fuse too
     collapse_loops,
@@ -33,4 +37,6 @@ PIPELINE: tuple[Pass, ...] = (
     make_packed_api,
     expand_arithmetic,  # before vectors are unrolled, so that each function is expanded once
     vectorize,
+    find_runs,
+    divide_in_floats,
 )

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from bevel.analysis.scopes import Scopes
 from bevel.ir import ops
 from bevel.ir.builder import Builder, given
-from bevel.ir.nodes import Kernel, Op, Region, Value
-from bevel.ir.rewrite import OnDemand, Rewriter
+from bevel.ir.nodes import FALSE, Kernel, Op, Region, Value, is_const
+from bevel.ir.rewrite import OnDemand, Rewriter, rewrite
 from bevel.ir.types import I64
 from bevel.passes.runner import Options, compiler_pass
 
 _SHORTEST_STREAM, _LONGEST_STREAM = 512, 128 << 10  # bytes; a longer one would be evicted before its turn came
 _MOST_STREAMS = 4
-_BUSY = 20  # ops; in a lighter loop, which waits for memory itself, prefetches only get in the way
+_BUSY = 20  # ops; in a lighter loop that waits for memory itself, prefetches only get in the way
 
 
 @compiler_pass("pipeline", optional=True)
@@ -30,6 +30,44 @@ def prefetch_streams(kernel: Kernel, options: Options) -> Kernel:
     return _Prefetcher(kernel, plan).run() if plan else kernel
 
 
+@compiler_pass("pipeline", optional=True)
+def prefetch_tiles(kernel: Kernel, options: Options) -> Kernel:
+    """Before each gemm in a loop, name the tiles that the next trip will copy in. The gemm fetches them as it goes.
+
+    A tile's rows are short and far apart, so the processor's own prefetcher never gets ahead of the copy.
+    """
+    plan: dict[Op, list[tuple[Op, Value]]] = {}
+    scopes = Scopes(kernel)
+    for loop in (op for op in kernel.body.walk() if op.kind is ops.FOR):
+        following, copies = _NextTrip(loop), list[Op]()
+        for op in _through_branches(loop.regions[0]):
+            if op.kind is ops.COPY_IN and len(op.shape) == 2 and is_const((op.many("strides") or [FALSE])[-1], 1):
+                copies.append(op)
+            elif op.kind is ops.GEMM and "seldom" not in op.attrs:
+                moved = [(copy, following[copy.args[1]]) for copy in copies[-_MOST_STREAMS:]]
+                plan[op] = [
+                    (copy, start)
+                    for copy, start in moved
+                    if start is not copy.args[1]
+                    and all(scopes.is_available(value, op) for value in (start, *copy.many("strides")))
+                ]
+                copies = []
+
+    def rule(r: Rewriter, op: Op) -> None:
+        for copy, start in plan.get(op, ()):
+            r.b.emit(ops.PREFETCH, [r[start]], {"shape": copy.shape}, {"strides": r.each(copy.many("strides"))})
+
+    return rewrite(kernel, rule) if any(plan.values()) else kernel
+
+
+def _through_branches(region: Region) -> Iterator[Op]:
+    for op in region.ops:
+        yield op
+        if op.kind is ops.IF:
+            for arm in op.regions:
+                yield from _through_branches(arm)
+
+
 class _Stream(NamedTuple):
     start: Value
     writes: bool
@@ -37,6 +75,10 @@ class _Stream(NamedTuple):
 
 def _weight(loop: Op) -> int:
     return sum(_BUSY if op.kind.name in ops.MATH else 1 for op in loop.regions[0].walk())
+
+
+def _can_host(loop: Op) -> bool:
+    return _weight(loop) >= _BUSY or not any(op.kind in ops.ACCESSES for op in loop.regions[0].walk())
 
 
 def _streams(loop: Op, scopes: Scopes) -> list[_Stream]:
@@ -58,7 +100,7 @@ def _plan(region: Region, enclosing: Op | None, scopes: Scopes, plan: dict[Op, l
     for position, loop in enumerate(loops if len(loops) <= 8 else ()):
         for start, writes in _streams(loop, scopes):
             others = loops[:position] if writes else loops[:position] + loops[position + 1 :]
-            hosts = [x for x in others if (x.shape, x.box()) == (loop.shape, loop.box()) and _weight(x) >= _BUSY]
+            hosts = [x for x in others if (x.shape, x.box()) == (loop.shape, loop.box()) and _can_host(x)]
             if not hosts or following[start] is start:
                 continue
             host = max(hosts, key=_weight)

@@ -10,13 +10,16 @@ from bevel.ir.nodes import FALSE, TRUE, Const, Kernel, Op, Region, Value, const,
 from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import I32, I64
 from bevel.passes.runner import Options, compiler_pass
+from bevel.targets.cpu.indexing import blocks
 from bevel.targets.cpu.machine import Cpu, cpu_named
-from bevel.targets.cpu.matrix_ops import blocks
 
 _ACCESSES = (ops.LOAD, ops.STORE, ops.UPDATE)
 _UNROLLED_SIZE = 48  # ops that an unrolled body may grow to
 _LARGEST_UNSWITCHED = 96
 _WORTH_SKIPPING = 12  # ops in the arm of a branch
+_LIGHT_LOOP = 20  # ops
+_DIVISIONS = (ops.DIV, ops.REM, ops.DIVU, ops.REMU)
+_COSTLY = {*ops.MATH, ops.REM.name}
 
 
 @compiler_pass("vectorise")
@@ -51,10 +54,17 @@ class _Serializer(Rewriter):
         if not all(map(_is_vectorisable, body.walk())):
             blocks(b, box, [1] * len(box), lambda at: self.inline(body, [b.cast(index, I32) for index in at]))
             return []
-        width = min(self.cpu.vector_bytes // 4, 1 << (op.shape[-1] - 1).bit_length())
+        width = min(_lanes_for(body, self.cpu), 1 << (op.shape[-1] - 1).bit_length())
         lo, hi = (b.cast(bound, I64) for bound in box[-1])
         blocks(b, box[:-1], [1] * (len(box) - 1), lambda at: _Row(self, op, width, at).emit(lo, hi))
         return []
+
+
+def _lanes_for(body: Region, cpu: Cpu) -> int:
+    """A light loop over global memory may stream better in narrower vectors."""
+    sizes = [op.args[0].dtype.target.size for op in body.ops if op.kind in _ACCESSES and "private" not in op.attrs]
+    is_streaming = sizes and len(body.ops) <= _LIGHT_LOOP and not any(op.kind in _DIVISIONS for op in body.ops)
+    return min(cpu.vector_bytes // 4, cpu.streaming_bytes // min(*sizes, 4) if is_streaming else cpu.vector_bytes)
 
 
 def _update(r: Rewriter, op: Op, pointer: Value, value: Value, named: Mapping[str, Sequence[Value]]) -> None:
@@ -229,7 +239,7 @@ class _Row(Rewriter):
             def run() -> list[Value]:
                 return [b.broadcast(value, self.shape) for value in self.inline(arm, ())]
 
-            if sum(_WORTH_SKIPPING if x.kind.name in ops.MATH else 1 for x in arm.walk()) < _WORTH_SKIPPING:
+            if sum(_WORTH_SKIPPING if x.kind.name in _COSTLY else 1 for x in arm.walk()) < _WORTH_SKIPPING:
                 arms.append(run())
             else:
                 somewhere = b(
