@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import linecache
 import warnings
 from collections import Counter
@@ -13,7 +14,7 @@ from bevel.analysis.masks import forward_axes
 from bevel.errors import Location
 from bevel.ir import ops
 from bevel.ir.nodes import Const, Kernel, Op, Value
-from bevel.ir.rewrite import flows_into
+from bevel.ir.rewrite import flows_into, leaves
 from bevel.ir.types import I1
 
 _COMPARISON, _ATOM = 1, 9  # how tightly an expression binds, as in Python
@@ -40,7 +41,8 @@ _INFIX = {
     "remu": ("%", 7),
 }
 _UNSPOKEN = (ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.CAST, ops.BITCAST)
-_DEEPEST = 5
+_DEEPEST, _MOST_UNSPOKEN = 5, 16
+_MOST_ANCESTORS = 256
 _VERBS = {
     "load": "load from",
     "copy_in": "copy from",
@@ -95,9 +97,9 @@ def access_phrase(access: Op) -> str:
 
 
 def ancestry(value: Value) -> Iterator[Op]:
-    """The ops that a value is computed from, nearest first. It does not look behind a load."""
+    """The ops that a value is computed from, nearest first. It does not look behind a load, nor very far back."""
     pending, seen = [value], {value}
-    for current in pending:
+    for current in itertools.islice(pending, _MOST_ANCESTORS):
         if current.op is not None:
             yield current.op
         sources = current.op.operands if current.op is not None and current.op.is_pure else flows_into(current) or ()
@@ -130,7 +132,7 @@ class Terms:
         indices = loop.regions[0].params if loop and user and len(loop.shape) == len(user.shape) else ()
         return self._say(value, 0, {own: _counter_name(indices[k]) for own, k in (axes or {}).items() if indices})[0]
 
-    def _say(self, value: Value, depth: int, indices: Mapping[int, str]) -> tuple[str, int]:
+    def _say(self, value: Value, depth: int, indices: Mapping[int, str], silent: int = 0) -> tuple[str, int]:
         op = value.op
         if isinstance(value, Const):
             return str(bool(value.number) if value.dtype is I1 else value.number), _ATOM
@@ -142,10 +144,10 @@ class Terms:
             return indices[0], _ATOM
         if (name := variable_name(value)) and value in self._variables and (value.dtype is not I1 or not op.is_pure):
             return name, _ATOM
-        if op.kind in _UNSPOKEN:
+        if op.kind in _UNSPOKEN and silent < _MOST_UNSPOKEN:
             if not op.kind.elementwise:
                 indices = {old: indices[new] for old, new in (forward_axes(op) or {}).items() if new in indices}
-            return self._say(op.args[0], depth, indices)
+            return self._say(op.args[0], depth, indices, silent + 1)
         if depth > _DEEPEST:
             return "...", _ATOM
         return self._spell(op, depth + 1, indices if op.kind.elementwise else {})
@@ -174,15 +176,17 @@ class Terms:
 
     def bound(self, value: Value, axis: int, is_upper: bool) -> list[str]:
         """One side of a box, as the comparisons that make it."""
-        if tighter := value.defined_by(ops.MIN if is_upper else ops.MAX):
-            return [text for part in tighter.args for text in self.bound(part, axis, is_upper)]
+        parts = leaves(value, lambda op: op.kind is (ops.MIN if is_upper else ops.MAX))
+        return [self._edge(part, axis, is_upper) for part in parts]
+
+    def _edge(self, value: Value, axis: int, is_upper: bool) -> str:
         count = value.defined_by(ops.COUNT_BELOW)
         if count is None:
-            return [f"{lane_name(axis)} {'<' if is_upper else '>='} {self(value)}"]
+            return f"{lane_name(axis)} {'<' if is_upper else '>='} {self(value)}"
         start, step, is_inclusive = self(count.args[0]), count.attrs["step"], "inclusive" in count.attrs
         index = f"{start} + " * (start != "0") + f"{step} * " * (step != 1) + lane_name(axis)
         sign = ("<=" if is_inclusive else "<") if is_upper else (">" if is_inclusive else ">=")
-        return [f"{index} {sign} {self(count.args[1])}"]
+        return f"{index} {sign} {self(count.args[1])}"
 
 
 @functools.lru_cache(maxsize=4096)

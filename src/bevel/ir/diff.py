@@ -6,14 +6,18 @@ the op that it came from, and takes over its names. The two texts then differ on
 
 from __future__ import annotations
 
+import bisect
 import difflib
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from bevel.ir.nodes import Const, Kernel, Op, Value
 from bevel.ir.printer import Names, to_lines
+
+_LONGEST_WHOLE, _LONGEST_PIECE = 1000, 100  # lines
+_MOST_CANDIDATES = 64  # for one op; an unrolled loop makes thousands that are alike
 
 
 class Listing:
@@ -61,9 +65,39 @@ class Diff:
             yield from (f"{mark}{self.after.lines[row.after].text}" for row in run if row.after is not None)
 
 
+def _anchors(old: Sequence[str], new: Sequence[str]) -> list[tuple[int, int]]:
+    """The longest rising run of the lines that each side has just once."""
+    olds, news, position = Counter(old), Counter(new), {text: j for j, text in enumerate(new)}
+    ends: list[tuple[int, int]] = []  # of the best run of each length
+    before: dict[tuple[int, int], tuple[int, int] | None] = {}
+    for pair in ((i, position[text]) for i, text in enumerate(old) if olds[text] == news[text] == 1):
+        length = bisect.bisect(ends, pair[1], key=lambda end: end[1])
+        before[pair], ends[length : length + 1] = ends[length - 1] if length else None, [pair]
+    run = ends[-1:]
+    while run and (earlier := before[run[-1]]):
+        run.append(earlier)
+    return run[::-1]
+
+
+def _pieces(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[int, int]]:
+    """Where to cut long texts, since difflib's time grows with the product of their lengths."""
+    i = j = 0
+    yield i, j
+    is_long = max(len(old), len(new)) > _LONGEST_WHOLE
+    for i_end, j_end in [*(_anchors(old, new) if is_long else ()), (len(old), len(new))]:
+        count = 1 + is_long * max(i_end - i, j_end - j) // _LONGEST_PIECE
+        yield from ((i + (i_end - i) * k // count, j + (j_end - j) * k // count) for k in range(1, count + 1))
+        i, j = i_end, j_end
+
+
 def _opcodes(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[bool, range, range]]:
-    for tag, i, i_end, j, j_end in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
-        yield tag == "equal", range(i, i_end), range(j, j_end)
+    for (i0, j0), (i1, j1) in itertools.pairwise(_pieces(old, new)):
+        if old[i0:i1] == new[j0:j1]:
+            yield True, range(i0, i1), range(j0, j1)
+            continue
+        matcher = difflib.SequenceMatcher(None, old[i0:i1], new[j0:j1], autojunk=False)
+        for tag, i, i_end, j, j_end in matcher.get_opcodes():
+            yield tag == "equal", range(i0 + i, i0 + i_end), range(j0 + j, j0 + j_end)
 
 
 def _rows(old: Sequence[str], new: Sequence[str]) -> list[Row]:
@@ -108,12 +142,14 @@ class _Matcher:
     def __init__(self, before: Listing, after: Kernel) -> None:
         self.before, self.after = before, after
         self.names = Names(before.names.taken)
-        self.claimed: set[Op] = set()
-        self.olds: dict[Hashable, list[Op]] = defaultdict(list)
-        for op in _defining_ops(before.kernel):
-            for key in (self.by_text(op, before.names), _by_origin(op), _by_variable(op)):
-                if key:
-                    self.olds[key].append(op)
+        self.keys = {
+            op: {key for key in (self.by_text(op, before.names), _by_origin(op), _by_variable(op)) if key}
+            for op in _defining_ops(before.kernel)
+        }
+        self.unclaimed = defaultdict[Hashable, OrderedDict[Op, None]](OrderedDict)
+        for op, keys in self.keys.items():
+            for key in keys:
+                self.unclaimed[key][op] = None
 
     def inherited_names(self) -> Names:
         old, new = self.before.kernel, self.after
@@ -146,9 +182,10 @@ class _Matcher:
         return self.claim(op, _by_origin(op), likeness) or self.claim(op, _by_variable(op), likeness)
 
     def claim(self, op: Op, key: Hashable, likeness: Callable[[Op], int]) -> bool:
-        old = max((old for old in self.olds.get(key, ()) if old not in self.claimed), key=likeness, default=None)
+        old = max(itertools.islice(self.unclaimed.get(key, ()), _MOST_CANDIDATES), key=likeness, default=None)
         if old is not None:
-            self.claimed.add(old)
+            for other in self.keys[old]:
+                del self.unclaimed[other][old]
             for olds, news in zip(_defined(old), _defined(op)):
                 self.inherit(olds, news)
         return old is not None

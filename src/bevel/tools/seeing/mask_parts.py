@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -14,7 +15,8 @@ from bevel.ir.nodes import TRUE, Const, Op, Region, Value, is_const
 from bevel.passes.split_masks import BoxFinder
 from bevel.runtime.insight import Lowering, Note
 
-_MOST_MASKS = 4  # for one op of the source, which an unrolled loop may repeat without end
+_MOST_MASKS, _MOST_COPIES = 4, 64  # shown and looked at, for one op of the source, which an unrolled loop may repeat without end
+_MOST_STEPS = 64  # in taking a mask apart; what is left then counts as whole parts
 
 
 class Site(NamedTuple):
@@ -33,8 +35,13 @@ class Leaf(NamedTuple):
 def leaves(op: Op) -> Iterator[Leaf]:
     masks = op.args[:1] if op.kind is ops.SELECT else op.many("mask")
     pending = [Leaf(mask, {axis: axis for axis in walked_axes(mask.shape)}, True) for mask in reversed(masks)]
-    while pending:
+    for step in itertools.count():
+        if not pending:
+            return
         value, axes, holds = leaf = pending.pop()
+        if step > _MOST_STEPS:
+            yield leaf
+            continue
         moved = value.defined_by(ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE)
         if both := value.defined_by(ops.AND if holds else ops.OR):
             pending += [Leaf(x, {k: axes[k] for k in walked_axes(x.shape)}, holds) for x in reversed(both.args)]
@@ -78,12 +85,13 @@ def mask_notes(lowering: Lowering) -> Iterator[tuple[Site, Note]]:
     sorter = _Sorter(Terms(lowering.first, kernel), BoxFinder(kernel, lowering.options) if record else None)
     copies: dict[Site, list[dict[str, str]]] = defaultdict(list)
     for site, op, loops in sites_in(kernel.body):
-        copies[site].append(sorter.parts(op, loops))
+        if len(copies[site]) < _MOST_COPIES:
+            copies[site].append(sorter.parts(op, loops))
     split = _split_sites(lowering)
     for site, found in copies.items():
         # A split loop has a copy with fewer parts. One statement may also hold several ops with different masks.
-        fullest = [parts for parts in found if parts and not any(parts.keys() < other.keys() for other in found)]
-        for parts in fullest[:_MOST_MASKS]:
+        whole = (parts for parts in found if parts and not any(parts.keys() < other.keys() for other in found))
+        for parts in (fullest := list(itertools.islice(whole, _MOST_MASKS))):
             yield site, Note(site.loc, "mask", _in_words(parts), subject=site.phrase)
         settled = [text for parts in fullest[:1] for text in parts if text not in min(found, key=len)]
         if settled and site in split:
