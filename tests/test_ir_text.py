@@ -102,6 +102,8 @@ def test_a_later_format_is_refused():
     [
         ("arith.mulf", "vendor.magic", "unsupported-op", 12),
         ("arith.mulf %6, %7", "arith.mulf %6, %2", "malformed-ttir", 12),
+        ("sgt, %n, %c1", "sgt, %i, %c1", "malformed-ttir", 17),
+        ("end = 64", "end = 0", "malformed-ttir", 4),
         ("tt.load %5", "tt.load %99", "malformed-ttir", 10),
         ("    tt.return\n  }", "    tt.return", "malformed-ttir", 1),
     ],

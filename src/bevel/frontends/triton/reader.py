@@ -114,7 +114,12 @@ class Reader:
         return BevelError("unsupported-op", f"Bevel cannot compile {what}", self.b.loc, hint)
 
     def items(self, op: RawOp) -> list[Item]:
-        return [self.names[name] for name in op.operands]
+        return list(map(self.item, op.operands))
+
+    def item(self, name: str) -> Item:
+        if not all(map(self.b.can_use, flatten([self.names[name]]))):
+            raise TypeError(f"`{name}` is used outside the region that defines it")
+        return self.names[name]
 
     def call(self, name: str, args: Sequence[Item]) -> list[Item]:
         if name in self.active:
@@ -170,7 +175,7 @@ class Reader:
 
     def _for(self, op: RawOp) -> Sequence[Item]:
         counter, *names = op.operands
-        bounds, carried = flatten([self.names[name] for name in names[:3]]), [self.names[name] for name in names[4::2]]
+        bounds, carried = flatten([self.item(name) for name in names[:3]]), [self.item(name) for name in names[4::2]]
         dtype = bounds[0].dtype
         if op.text.startswith(" unsigned"):
             bounds = [self.b.cast(bound, I64, unsigned=True) for bound in bounds]
@@ -184,7 +189,7 @@ class Reader:
         return unflatten(carried, self.b.emit(ops.FOR, bounds + flatten(carried), attrs, regions=[region]))
 
     def _while(self, op: RawOp) -> Sequence[Item]:
-        carried, passed = [self.names[name] for name in op.operands[1::2]], list[Item]()
+        carried, passed = [self.item(name) for name in op.operands[1::2]], list[Item]()
 
         def test(*values: Value) -> list[Value]:
             self.names.update(zip(op.operands[::2], unflatten(carried, values)))
@@ -277,11 +282,11 @@ class _Flow:
         return {_OUT: (TRUE, [])}
 
     def branch(self, op: RawOp) -> Exits:
-        names = self.reader.names
+        item = self.reader.item
 
         def take(label: str, args: str) -> Exits:
             self.edges_read.append(label)
-            passed = [names[name.strip()] for name in args.split(",") if name.strip()]
+            passed = [item(name.strip()) for name in args.split(",") if name.strip()]
             if self.edges_to[label] == 1 and op.name == "cf.cond_br":
                 return self.enter(self.blocks[label], passed)
             return {label: (TRUE, passed)}
@@ -290,4 +295,4 @@ class _Flow:
         if op.name == "cf.br":
             return take(*edges[0])
         self.reader.b.loc = self.reader.location(op)
-        return self.reader.fork(flatten([names[op.operands[0]]])[0], *(lambda edge=edge: take(*edge) for edge in edges))
+        return self.reader.fork(flatten([item(op.operands[0])])[0], *(lambda edge=edge: take(*edge) for edge in edges))
