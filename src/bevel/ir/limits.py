@@ -17,6 +17,7 @@ MOST_OPS = 100_000  # once calls are inlined and static loops unrolled
 MOST_NESTING = 100  # of regions, and of calls
 MOST_SYNTAX_DEPTH = 500  # of a Python statement, with its expressions and the statements inside it
 MOST_STATEMENTS = 1_000_000  # that one trace of the tile language runs
+MOST_CHECKED_BLOCKS = 150_000  # of machine code under `check`, whose stack frame grows with them
 MOST_CONSTANT_TRIPS = 1 << 12  # of a `while` that the tile language unrolls
 
 _SHALLOW, _SHALLOW_SYNTAX = 8, 40  # these fit in Python's usual stack
@@ -53,6 +54,12 @@ def check_size(ops: int, loc: Location | None) -> None:
     if ops > MOST_OPS:
         hint = "turn an unrolled loop into a run-time one, or split the kernel"
         raise BevelError("too-large", f"here the kernel grows past the limit of {MOST_OPS:,} ops", loc, hint)
+
+
+def check_blocks(count: int, loc: Location | None) -> None:
+    if count > MOST_CHECKED_BLOCKS:
+        message = f"with its checks this kernel has {count:,} basic blocks, and the limit is {MOST_CHECKED_BLOCKS:,}"
+        raise BevelError("too-large", message, loc, "check it with fewer unrolled accesses")
 
 
 def check_statements(count: int, loc: Location | None) -> None:

@@ -13,6 +13,7 @@ from bevel.ir.rewrite import OnDemand, Rewriter
 from bevel.passes.runner import Options, compiler_pass
 
 _LARGEST_LOOP = 400  # ops; beyond this, registers spill and nothing more is gained
+_FARTHEST_SINK = 128  # statements, which keeps a long kernel linear
 
 
 @compiler_pass("lower", optional=True)
@@ -110,7 +111,7 @@ class _Fuser(Rewriter):
         op, mine = item.members[0], item.footprint
         results, assumed = set(op.results), set[tuple[Root, Root]]()
         partner, position = None, 0
-        for position, later in enumerate(schedule):  # noqa: B007
+        for position, later in enumerate(schedule):
             theirs = later.footprint
             rivals = mine.rival_roots(theirs)
             apart = {(x, y) for x, y in rivals if self.may_assume and x is not y and x is not None and y is not None}
@@ -122,7 +123,7 @@ class _Fuser(Rewriter):
                 keeps_to_own = all(len(place) == 1 and _ANYWHERE not in place for place in places)
                 if keeps_to_own and all(x is y for x, y in rivals - apart) and (contested or mine.reads & theirs.reads):
                     partner = later, set(assumed)
-            if contested or is_fenced or not results.isdisjoint(later.uses):
+            if contested or is_fenced or position == _FARTHEST_SINK or not results.isdisjoint(later.uses):
                 break
         else:
             position = len(schedule)

@@ -17,6 +17,8 @@ from bevel.ir.printer import to_text
 from bevel.ir.verifier import verify
 from bevel.progress import Task
 
+_MOST_UNCOLLECTED = 2_000_000  # objects; a long kernel leaves this many behind in a few passes
+
 
 @dataclass(frozen=True)
 class Options:
@@ -123,6 +125,8 @@ def lower(
             if not (step.is_optional and step.name in options.disabled):
                 kernel = _run(step, kernel, options, trace)
             task.done += 1
+            if gc.get_count()[0] > _MOST_UNCOLLECTED:
+                gc.collect()
     return kernel
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import heapq
 import importlib
@@ -206,8 +207,11 @@ def _versions(kernel: Kernel) -> set[Value] | None:
             continue
         if not lives.fits(scope, ()):
             return None
-        is_solvable = len(worth) <= _MOST_WISHES and solver()
-        for wishes in [by_worth[:_MOST_WISHES]] + ([_knapsack(lives, scope, worth)] if is_solvable else []):
+        if len(worth) > _MOST_WISHES:  # the worthiest that fit together; bisection ends just after a count that does
+            count = bisect.bisect(range(1, len(worth)), False, key=lambda n: not lives.fits(scope, by_worth[:n]))
+            doubled.update(by_worth[:count])
+            continue
+        for wishes in [by_worth] + ([_knapsack(lives, scope, worth)] if solver() else []):
             options.append(
                 functools.reduce(
                     lambda kept, x: [*kept, x] if lives.fits(scope, [*kept, x]) else kept, wishes, list[Value]()

@@ -19,7 +19,7 @@ _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def _new_target_machine(cpu: Cpu) -> Any:
+def _new_target_machine(cpu: Cpu, effort: int = 2) -> Any:
     if cpu.triple == cpu_named("native").triple:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -27,23 +27,24 @@ def _new_target_machine(cpu: Cpu) -> Any:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(cpu.triple)
-    return target.create_target_machine(cpu.name, cpu.llvm_features, opt=2, reloc="pic", codemodel="small")
+    return target.create_target_machine(cpu.name, cpu.llvm_features, opt=effort, reloc="pic", codemodel="small")
 
 
 _target_machine = functools.cache(_new_target_machine)
 
 
-def _generate(text: str, cpu: Cpu, as_object: bool) -> Any:
+def _generate(text: str, cpu: Cpu, as_object: bool, effort: int = 2) -> Any:
     """Bevel's passes have done the optimising, so LLVM only selects instructions and allocates registers."""
     with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        machine = _target_machine(cpu)
+        machine = _target_machine(cpu, effort)
         module.triple, module.data_layout = cpu.triple, str(machine.target_data)
         module.verify()
         return machine.emit_object(module) if as_object else machine.emit_assembly(module)
 
 
-def to_object(text: str, cpu: Cpu) -> bytes:
-    return bytes(_generate(text, cpu, as_object=True))
+def to_object(text: str, cpu: Cpu, is_hurried: bool = False) -> bytes:
+    """Hurried code is slower, but the time to make it is linear however many blocks a function has."""
+    return bytes(_generate(text, cpu, as_object=True, effort=0 if is_hurried else 2))
 
 
 def to_assembly(text: str, cpu: Cpu) -> str:

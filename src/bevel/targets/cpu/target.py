@@ -10,7 +10,7 @@ from typing import Any
 
 from bevel.analysis.ranges import Ranges
 from bevel.errors import BevelError
-from bevel.ir import ops
+from bevel.ir import limits, ops
 from bevel.ir.nodes import Kernel, Op, Region
 from bevel.ir.types import dtype_named
 from bevel.passes.runner import Options, lower
@@ -26,6 +26,7 @@ from bevel.targets.cpu.pipeline import PIPELINE
 from bevel.targets.cpu.pool import FOR_PROGRAMS, OUT_OF_MEMORY, the_pool
 
 _UNKNOWN_TRIPS = 256
+_MANY_BLOCKS = 2500  # checks multiply the blocks, and LLVM's register allocation grows with their square
 _clock = ctypes.CFUNCTYPE(ctypes.c_int64)(time.monotonic_ns)
 
 
@@ -39,17 +40,17 @@ def _prepare(source: Source, names: Sequence[str], options: Options) -> Launch:
 
 
 def build(source: Source, names: Sequence[str], options: Options, in_order: bool = False) -> Executable:
-    """`in_order` runs the programs on the calling thread, unless one waits for another."""
+    """`in_order`, which is for `check`, runs the programs on the calling thread, unless one waits for another."""
     cpu = cpu_named(options.arch)
     if not runs_here(cpu):
         hint = "unset BEVEL_CPU, or use `bevel compile` to look at the code without running it"
         raise BevelError("bad-setting", f"this machine cannot run code for `{options.arch}`", hint=hint)
     key = ["cpu", source.text, options.describe(), repr(cpu), jit.version()]
-    facts, code = cache.fetch(key, lambda: _compile(source.kernel, options))
+    facts, code = cache.fetch(key, lambda: _compile(source.kernel, options, is_checked=in_order))
     return Executable({**facts, "cost": 0} if in_order else facts, code, names)
 
 
-def _compile(kernel: Kernel, options: Options) -> cache.Entry:
+def _compile(kernel: Kernel, options: Options, is_checked: bool) -> cache.Entry:
     refuse_inline_ptx(kernel)
     kernel = lower(kernel, PIPELINE, options)
     module = emitter.emit(kernel, options)
@@ -61,8 +62,10 @@ def _compile(kernel: Kernel, options: Options) -> cache.Entry:
         "assumptions": module.assumptions,
         "reports": [describe_site(op) for op in module.reports],
     }
+    blocks = module.text.count(":\n") if is_checked else 0
+    limits.check_blocks(blocks, kernel.loc)
     with Task(f"making machine code for {kernel.name}"):
-        return facts, jit.to_object(module.text, cpu_named(options.arch))
+        return facts, jit.to_object(module.text, cpu_named(options.arch), blocks > _MANY_BLOCKS)
 
 
 def _cost_of_a_program(kernel: Kernel) -> int:

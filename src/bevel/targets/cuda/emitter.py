@@ -81,7 +81,7 @@ class _Emitter(Printer):
             self.let(op.result, expression(op, self.each(op.args), self.never_wraps(op), self.fuses))
 
     def before_loop(self, op: Op) -> None:
-        if "unrolled" in op.attrs or "stages" in op.attrs or "producers" in self.kernel.attrs:
+        if "unrolled" in op.attrs or "stages" in op.attrs or self.kernel.attrs.keys() & {"producers", "unrolled"}:
             self.say("#pragma unroll" if "unrolled" in op.attrs else "#pragma unroll 1")
 
     def on_thread_id(self, op: Op, args: list[str]) -> None:

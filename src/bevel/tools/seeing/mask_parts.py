@@ -15,7 +15,10 @@ from bevel.ir.nodes import TRUE, Const, Op, Region, Value, is_const
 from bevel.passes.split_masks import BoxFinder
 from bevel.runtime.insight import Lowering, Note
 
-_MOST_MASKS, _MOST_COPIES = 4, 64  # shown and looked at, for one op of the source, which an unrolled loop may repeat without end
+_MOST_MASKS, _MOST_COPIES = (
+    4,
+    64,
+)  # shown and looked at, for one op of the source, which an unrolled loop may repeat without end
 _MOST_STEPS = 64  # in taking a mask apart; what is left then counts as whole parts
 
 
