@@ -10,6 +10,7 @@ from bevel.ir.nodes import Const, Op
 from bevel.ir.types import F16, F32, DType
 from bevel.targets.cpu.expand_arithmetic import NATIVE_MATH
 from bevel.targets.cpu.llvm_text import INT32, INT64, Function, Reg, Ty, element_of
+from bevel.targets.cpu.machine import Cpu
 
 _ON_INTEGERS = {"add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "xor": "xor"}
 _ON_INTEGERS |= {
@@ -29,8 +30,8 @@ _WORD_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.5
 
 
 class Arithmetic:
-    def __init__(self, function: Function, fuses_floats: bool) -> None:
-        self.f, self.fuses_floats = function, fuses_floats
+    def __init__(self, function: Function, cpu: Cpu, fuses_floats: bool) -> None:
+        self.f, self.cpu, self.fuses_floats = function, cpu, fuses_floats
 
     def emit(self, op: Op, args: Sequence[Reg]) -> Reg:
         f, kind, x = self.f, op.kind, args[0]
@@ -79,6 +80,8 @@ class Arithmetic:
     def extreme(self, is_max: bool, x: Reg, y: Reg, number: float | None) -> Reg:
         """A NaN loses, and -0.0 is below 0.0. Against most constants the first select alone does both."""
         f, beats = self.f, "fcmp ogt" if is_max else "fcmp olt"
+        if not self.cpu.is_x86:  # `fmaxnm` does both
+            return f.intrinsic("maximumnum" if is_max else "minimumnum", x, y)
         chosen = f.select(f.binary(beats, x, y), x, y)
         if number is not None and not math.isnan(number) and (number != 0 or (math.copysign(1, number) > 0) == is_max):
             return chosen

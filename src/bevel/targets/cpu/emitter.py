@@ -57,7 +57,7 @@ def _lanes(op: Op) -> int:
 class _Emitter:
     def __init__(self, kernel: Kernel, options: Options, module: Module, declarations: dict[str, str]) -> None:
         self.module, self.ranges, self.f = module, Ranges(kernel), Function(declarations)
-        self.arithmetic = Arithmetic(self.f, options.fuses_floats)
+        self.arithmetic = Arithmetic(self.f, cpu_named(options.arch), options.fuses_floats)
         self.memory = Memory(self.f, self.arithmetic, cpu_named(options.arch), self.reg)
         self.regs: dict[tuple[Value, int], Reg] = {}
         self.splats: dict[Value, dict[int, None]] = defaultdict(dict)

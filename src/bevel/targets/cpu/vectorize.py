@@ -11,7 +11,7 @@ from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import I32, I64
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.cpu.indexing import blocks
-from bevel.targets.cpu.machine import Cpu, cpu_named
+from bevel.targets.cpu.machine import CACHE_LINE, Cpu, cpu_named
 
 _ACCESSES = (ops.LOAD, ops.STORE, ops.UPDATE)
 _UNROLLED_SIZE = 48  # ops that an unrolled body may grow to
@@ -97,6 +97,7 @@ class _Row(Rewriter):
         *outer_params, self.index = self.body.params
         self.linear: dict[Value, _Linear] = {}
         self.in_range: list[Value] = []  # the mask of the loop's tail
+        self.lanes_unrolled = 0  # before this vector, in the same trip
         self.taken: list[Value] = []  # the conditions of the branches that we are in
         self.sums: dict[Op, Value] = {}
         self.settled: dict[Value, Const] = {}
@@ -146,8 +147,11 @@ class _Row(Rewriter):
             return list(self.sums.values())
 
         def plain(first: Value, *sums: Value) -> list[Value]:
-            parts = [sums[k * len(start) : (k + 1) * len(start)] for k in range(unroll)]
-            return [total for k, part in enumerate(parts) for total in vector(b(ops.ADD, first, k * width), part, [])]
+            totals = []
+            for k in range(unroll):
+                self.lanes_unrolled = k * width
+                totals += vector(b(ops.ADD, first, k * width), sums[k * len(start) : (k + 1) * len(start)], [])
+            return totals
 
         def tail(first: Value, *sums: Value) -> list[Value]:
             return vector(first, sums, [b(ops.LT, b(ops.IOTA, shape=self.shape), b.cast(b(ops.SUB, hi, first), I32))])
@@ -200,7 +204,8 @@ class _Row(Rewriter):
             return self.branch(op)
         if op.kind is ops.PREFETCH:
             run = self.as_linear(op.args[0])
-            return self.b.emit(op.kind, [run.first], op.attrs) if run and not self.in_range else []
+            starts_a_line = self.lanes_unrolled * op.args[0].dtype.target.size % CACHE_LINE == 0
+            return self.b.emit(op.kind, [run.first], op.attrs) if run and starts_a_line and not self.in_range else []
         if linear := self.derive(op):
             return [self.define(op.result, linear)]
         if op.kind is ops.CAST and op.args[0] in self.wide_indices and op.result.dtype is I64:
