@@ -5,7 +5,7 @@ OLDEST_TRITON := triton==3.6.0
 LIBRARIES := liger-kernel==0.8.7 fla-core==0.6.2 flag-gems==5.0.2 einops pyyaml sqlalchemy
 BIN := .venv/bin
 
-.PHONY: demo test lint bench compatibility clean
+.PHONY: demo test lint bench bench-libraries compatibility clean
 
 demo: .venv/ready
 	$(BIN)/python benchmarks/demo.py
@@ -23,6 +23,9 @@ lint: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/python benchmarks/run.py
+
+bench-libraries: .triton-oldest/ready .libraries/ready
+	GEMS_VENDOR=nvidia PYTHONPATH=.libraries:.triton-oldest $(BIN)/bevel run benchmarks/libraries.py
 
 compatibility: .triton-oldest/ready .libraries/ready
 	$(BIN)/python compatibility/run.py

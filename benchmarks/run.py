@@ -18,6 +18,7 @@ import torch  # noqa: E402
 import triton  # noqa: E402
 from checking import checking  # noqa: E402
 from jobs import JOBS, Job, Setting  # noqa: E402
+from scaling import scaling  # noqa: E402
 from timing import in_turns, table  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
 from twins import TWINS  # noqa: E402
@@ -28,7 +29,7 @@ from bevel.runtime.threads import thread_count  # noqa: E402
 CPU = Setting("cpu", "cpu")
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 MASK_PASSES = ("split_masks", "fold_known_values", "narrow_live_lanes", "split_loops", "structure_addresses")
-OTHER_PASSES = ("fuse_loops", "prefetch_streams")
+OTHER_PASSES = ("fuse_loops", "prefetch_streams", "prefetch_tiles")
 
 
 def checked(name: str, dtype: torch.dtype = torch.float32) -> Job:
@@ -186,7 +187,20 @@ def scratch() -> None:
 
 
 SECTIONS = {
-    section.__name__: section for section in (compile_time, speed, tails, launch, passes, languages, scratch, checking)
+    section.__name__: section
+    for section in (
+        compile_time,
+        speed,
+        bfloat16,
+        float16,
+        scaling,
+        tails,
+        launch,
+        passes,
+        languages,
+        scratch,
+        checking,
+    )
 }
 
 if __name__ == "__main__":
