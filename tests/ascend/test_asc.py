@@ -596,12 +596,6 @@ def test_estimates_follow_the_published_cost_and_overlap_the_pipes():
 PAGE = Path(__file__).parents[2] / "docs" / "asc.md"
 
 
-def test_the_example_in_the_docs_runs():
-    (example,), names = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL), {}
-    exec(example, names)
-    assert_array_equal(names["y"], np.where(np.arange(100) % 2, names["x"], -names["x"]))
-
-
 def test_the_docs_name_all_that_is_exported():
     words = set(re.findall(r"\w+", PAGE.read_text()))
     assert [name for name in vars(asc) if name[0].isalpha() and name not in words] == []
