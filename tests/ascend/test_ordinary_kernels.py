@@ -68,6 +68,21 @@ def test_a_total_of_products_stays_in_l0c(ascend_target):
 
 
 @triton.jit
+def unrolled_products(a, c):
+    square = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    total = tl.zeros((16, 16), tl.float32)
+    for step in tl.static_range(2):
+        total += tl.dot(tl.load(a + step * 256 + square), tl.load(a + square))
+    tl.store(c + square, total)
+
+
+def test_a_total_may_start_outside_any_loop(ascend_target):
+    a, c = torch.randint(4, (2, 16, 16)).half(), torch.ones(16, 16)
+    unrolled_products[(1,)](a, c)
+    assert torch.equal(c, (a.float() @ a[0].float()).sum(0))
+
+
+@triton.jit
 def on_narrow_integers(x, y, out):
     i = tl.arange(0, 256)
     a, b = tl.load(x + i), tl.load(y + i)

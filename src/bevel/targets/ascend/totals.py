@@ -21,7 +21,7 @@ def fold_totals(kernel: Kernel, options: Options) -> Kernel:
         fresh = {op.result: op for op in region.ops if op.kind is ops.DOT and _is_zero(op.args[2])}
         for op in (x for x in region.ops if x.kind is ops.ADD):
             for total, product in (op.args[::-1], op.args):
-                if product in fresh and uses[product] == 1:
+                if product in fresh and uses[product] == 1 and product.shape == op.result.shape:
                     steps[op] = total, fresh[product]
 
     def fold(r: Rewriter, op: Op) -> Sequence[Value] | None:
@@ -29,7 +29,7 @@ def fold_totals(kernel: Kernel, options: Options) -> Kernel:
             return None
         total, product = steps[op]
         r.b.loc = product.loc
-        return r.copy(product, [*product.args[:2], total])
+        return r.b.emit(ops.DOT, [*r.each(product.args[:2]), r.b.broadcast(r[total], op.result.shape)], product.attrs)
 
     return rewrite(kernel, fold) if steps else kernel
 
