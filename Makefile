@@ -5,7 +5,7 @@ OLDEST_TRITON := triton==3.6.0
 LIBRARIES := liger-kernel==0.8.7 fla-core==0.6.2 flag-gems==5.0.2 einops pyyaml sqlalchemy
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-libraries compatibility clean
+.PHONY: demo test lint bench bench-libraries compatibility install-test clean
 
 demo: .venv/ready
 	$(BIN)/python benchmarks/demo.py
@@ -29,6 +29,9 @@ bench-libraries: .triton-oldest/ready .libraries/ready
 
 compatibility: .triton-oldest/ready .libraries/ready
 	$(BIN)/python compatibility/run.py
+
+install-test:
+	PYTHON="$(PYTHON)" TORCH="$(TORCH)" packaging/try_install.sh
 
 clean:
 	rm -rf .venv .triton-oldest .libraries

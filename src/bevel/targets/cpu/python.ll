@@ -156,7 +156,8 @@ done:
 }
 
 ; Wait until no thread is in a program. OpenMP's own barrier would be deaf to signals.
-; Spin, then yield, and after 5 ms sleep for a 256th of the wait so far.
+; Spin at first, since on a busy machine a yield costs a whole time slice. After 0.5 ms yield, and after 5 ms sleep for
+; a 256th of the wait so far.
 define internal void @await_programs(ptr %job) {
 entry:
   %working.at = getelementptr %Job, ptr %job, i32 0, i32 12
@@ -177,7 +178,10 @@ wait:
   %now = call i64 @microseconds()
   %waited = sub i64 %now, %start
   %long = icmp ugt i64 %waited, 5000
-  br i1 %long, label %sleep, label %yield
+  br i1 %long, label %sleep, label %choose
+choose:
+  %short = icmp ult i64 %waited, 500
+  br i1 %short, label %look, label %yield
 yield:
   call i32 @sched_yield()
   br label %look
