@@ -1,6 +1,8 @@
 """The cache and the thread pool, in this process and in others."""
 
 import concurrent.futures
+import contextlib
+import gc
 import os
 import subprocess
 import sys
@@ -11,6 +13,8 @@ import numpy as np
 import pytest
 from harness import compiled, kernel_of
 
+import bevel
+import bevel.language as T
 from bevel import BevelError
 from bevel.runtime import cache
 from bevel.runtime.threads import thread_count
@@ -189,3 +193,24 @@ def test_scratch_does_not_grow_with_the_grid():
         print(peaks[1] - peaks[0])
     """
     assert int(python(code)) < 1024  # KiB; a tile for each program would be 1.6 million
+
+
+@pytest.mark.parametrize("is_checked", [False, True])
+def test_launches_keep_nothing(is_checked):
+    @bevel.jit
+    def fill(X):
+        n = T.dynamic("n")
+        X: T.Tensor((n,), T.int8)
+        with T.Kernel(1):
+            X[n - 1] = 1
+
+    def blocks_after(lengths):
+        for n in lengths:
+            fill(np.empty(n, np.int8))
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    with bevel.checking() if is_checked else contextlib.nullcontext():
+        # What is remembered of calls is forgotten every 1,024 at most, so both counts see as much of it.
+        before = blocks_after(range(1, 1025))
+        assert blocks_after(range(1025, 2049)) - before < 512

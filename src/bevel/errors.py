@@ -4,18 +4,34 @@ from __future__ import annotations
 
 import inspect
 import linecache
+import os
+import sys
 import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
 class Location(NamedTuple):
-    """A place in the user's source. Lines and columns count from 1; column 0 means the whole line."""
+    """A place in the user's source. Lines and characters count from 1; column 0 means the whole line."""
 
     file: str
     line: int
     column: int = 0
     caller: Location | None = None
+
+    @classmethod
+    def at_byte(cls, file: str, line: int, column: int, caller: Location | None = None) -> Location:
+        """Python's syntax trees, and so Triton, count a line's bytes in UTF-8."""
+        is_at_hand = file in linecache.cache or os.path.isfile(file)
+        if column > 1 and is_at_hand and not (text := linecache.getline(file, line)).isascii():
+            column = len(text.encode(errors="replace")[: column - 1].decode(errors="ignore")) + 1
+        return cls(file, line, column, caller)
+
+    @property
+    def byte_offset(self) -> int:
+        """As a syntax tree would give it."""
+        before = linecache.getline(self.file, self.line)[: max(self.column - 1, 0)]
+        return self.column - 1 + len(before.encode(errors="replace")) - len(before)
 
     def called_from(self, site: Location | None) -> Location:
         return self._replace(caller=self.caller.called_from(site) if self.caller else site)
@@ -82,7 +98,9 @@ def excerpt(at: Location, gutter: str) -> list[str]:
     source = linecache.getline(at.file, at.line).rstrip()
     if source:
         indent = len(source) - len(source.lstrip())
+        encoding = getattr(sys.stderr, "encoding", None) or "utf-8"  # it spells out what it cannot show
         before = printable(source[: max(at.column - 1, indent)].expandtabs(4))
-        width = sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in before)
+        before = before.encode(encoding, "backslashreplace").decode(encoding)
+        width = sum(2 if unicodedata.east_asian_width(c) in "WF" else not unicodedata.combining(c) for c in before)
         lines += [f"{gutter} |", f"{at.line:{len(gutter)}} | {source.expandtabs(4)}", f"{gutter} | {' ' * width}^"]
     return lines

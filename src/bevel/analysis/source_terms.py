@@ -203,7 +203,7 @@ def _comparison_at(loc: Location | None) -> str | None:
     for node in reversed(syntax_of(loc.file)) if loc else ():
         if isinstance(node, ast.Compare) and loc and len(node.ops) == 1:
             start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
-            if start <= (loc.line, loc.column - 1) < end:
+            if start <= (loc.line, loc.byte_offset) < end:
                 return ast.unparse(node)
     return None
 

@@ -90,13 +90,11 @@ def opt(
     from bevel.driver import settings
     from bevel.ir.printer import to_text
     from bevel.passes.runner import lower
-    from bevel.tools.lowering import read_file, read_text
+    from bevel.tools.lowering import read_bytes, read_file
 
     steps = [targets.pass_named(name) for name in passes.replace(",", " ").split()]
     options = dataclasses.replace(settings.current().options, disabled=frozenset())
-    kernel = (
-        read_text(sys.stdin.buffer.read().decode(errors="replace"), "<stdin>") if str(file) == "-" else read_file(file)
-    )
+    kernel = read_bytes(sys.stdin.buffer.read, "<stdin>") if str(file) == "-" else read_file(file)
     try:
         kernel = lower(kernel, steps, options)
     except BevelError as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +27,17 @@ def read_text(text: str, file: str) -> Kernel:
 
 
 def read_file(path: Path) -> Kernel:
+    return read_bytes(path.read_bytes, str(path))
+
+
+def read_bytes(read: Callable[[], bytes], file: str) -> Kernel:
     try:
-        data = path.read_bytes()
+        data = read()
         text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8")
     except (OSError, UnicodeDecodeError) as error:
         reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        raise BevelError("bad-file", f"cannot read `{path}`: {reason}") from None
-    return read_text(text, str(path))
+        raise BevelError("bad-file", f"cannot read `{file}`: {reason}") from None
+    return read_text(text, file)
 
 
 def lower_trace(

@@ -108,7 +108,7 @@ class Runner:
     def block(self, body: Sequence[ast.stmt]) -> None:
         frame = self.frames[-1] if self.frames else None
         for position, node in enumerate(body):
-            self.trace.at(Location(self.file, node.lineno, node.col_offset + 1, self.caller))
+            self.trace.at(Location.at_byte(self.file, node.lineno, node.col_offset + 1, self.caller))
             jumps = frame and frame.jumps
             self.trace.statements += 1
             limits.check_statements(self.trace.statements, self.trace.loc)
@@ -341,7 +341,7 @@ class Runner:
                 if not self.evaluate(node.test):
                     return
                 yield lambda: None
-            self.trace.at(Location(self.file, node.lineno, node.col_offset + 1, self.caller))
+            self.trace.at(Location.at_byte(self.file, node.lineno, node.col_offset + 1, self.caller))
             message = f"this loop's condition is a constant that stays true for {limits.MOST_CONSTANT_TRIPS:,} trips"
             raise fault("bad-loop", message, "count in a `T.alloc_var`")
 

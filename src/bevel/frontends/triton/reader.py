@@ -48,6 +48,15 @@ class Reader:
         self.active: list[str] = []
         self.ops_read = 0
         self.functions: dict[str, RawOp] = {}
+        # MLIR spells what is not ASCII in hexadecimal, and keeps the real name in a location.
+        self.real_names = {
+            "".join(c if c.isascii() else c.encode().hex().upper() for c in text).lstrip("_"): text
+            for text in module.strings
+            if text.isidentifier() and not text.isascii()
+        }
+
+    def real_name(self, name: str) -> str:
+        return self.real_names.get(name.lstrip("_"), name)
 
     def kernel(self) -> Kernel:
         top = self.module.top.ops
@@ -76,11 +85,14 @@ class Reader:
         multiples, items = [], list[Item]()
         for name, type_text, rest in _PARAM.findall(entry.text):
             if window := Window.of_type(type_text):
-                params += [Value(window.base.type, name[1:]), Value(Type(I1), f"{name[1:]}_pads_with_nan")]
+                params += [
+                    Value(window.base.type, self.real_name(name[1:])),
+                    Value(Type(I1), f"{name[1:]}_pads_with_nan"),
+                ]
                 multiples += [16, 1]
                 items.append(replace(window, base=params[-2], pads_with_nan=params[-1]))
             else:
-                params.append(Value(parse_type(type_text), name[1:]))
+                params.append(Value(parse_type(type_text), self.real_name(name[1:])))
                 hint = re.search(r"tt\.divisibility = ([1-9]\d{0,8})", rest)
                 multiples.append(int(hint[1]) if hint else 1)
                 items.append(params[-1])
@@ -102,7 +114,7 @@ class Reader:
             return self.call_site or (self.b.loc if op.place else Location(self.module.file, op.line))
         if self.call_site and compat.is_library_file(loc.file):
             return self.call_site
-        return Location(loc.file, loc.line, compat.column_from_one(loc.column), self.call_site)
+        return Location.at_byte(loc.file, loc.line, compat.column_from_one(loc.column), self.call_site)
 
     def guarded(self, op: RawOp, read: Callable[[RawOp], _T]) -> _T:
         try:
@@ -156,7 +168,7 @@ class Reader:
         for name, result in zip(op.results, results):
             self.names[name] = result
             if isinstance(result, Value) and result.op and not result.name:
-                result.name = re.sub(r"(_\d+)?(#\d+)?$", "", name[1:])
+                result.name = self.real_name(re.sub(r"(_\d+)?(#\d+)?$", "", name[1:]))
 
     def _structured(self, op: RawOp) -> Sequence[Item]:
         return _STRUCTURED[op.name](self, op)

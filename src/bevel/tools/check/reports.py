@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,7 @@ def as_json(findings: Sequence[Finding]) -> dict[str, Any]:
 
 def _sarif_place(location: Location) -> dict[str, Any]:
     path = Path(location.file).absolute()
-    uri = quote(path.relative_to(Path.cwd()).as_posix()) if path.is_relative_to(Path.cwd()) else path.as_uri()
+    uri = quote(os.fsencode(path.relative_to(Path.cwd()))) if path.is_relative_to(Path.cwd()) else path.as_uri()
     region = {"startLine": max(location.line, 1), "startColumn": max(location.column, 1)}
     return {"physicalLocation": {"artifactLocation": {"uri": uri}, "region": region}}
 
