@@ -37,6 +37,7 @@ try oldest tile
 
 echo "== From git, with the newest dependencies and Triton"
 "$python" -m venv newest
+newest/bin/pip install --quiet --upgrade pip # older ones take no file URL after an `@`
 newest/bin/pip install --quiet "${TORCH:-torch}"
 newest/bin/pip install --quiet "bevel[triton] @ git+file://$work/clone"
 try newest triton
