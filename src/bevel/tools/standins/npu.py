@@ -13,7 +13,7 @@ from typing import Any
 
 from bevel.driver.targets import uses_gpu
 from bevel.errors import MissingName, calling_line
-from bevel.tools.standins import after_import
+from bevel.tools.standins.importing import Contents, StandInFinder, after_import
 
 _LANGUAGE, _HIFLOAT8 = "bevel.frontends.pypto.language", "torch_npu.hifloat8"
 
@@ -73,10 +73,7 @@ def _torch_npu() -> dict[str, Any]:
     }
 
 
-_CONTENTS: dict[str, Callable[[], dict[str, Any]]] = {
-    "torch_npu": _torch_npu,
-    "pypto_pro": _pypto,
-}
+_CONTENTS: Contents = {"torch_npu": _torch_npu, "pypto_pro": _pypto, "pypto_pro.language": _LANGUAGE}
 
 
 def _is_a_probe() -> bool:
@@ -84,25 +81,12 @@ def _is_a_probe() -> bool:
     return any(frame.f_code is importlib.util.find_spec.__code__ for frame, _ in traceback.walk_stack(None))
 
 
-class _Finder:
+class _Finder(StandInFinder):
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if (package := name.partition(".")[0]) not in _CONTENTS or (name == "torch_npu" and _is_a_probe()):
-            return None
-        if name not in (*_CONTENTS, "pypto_pro.language"):
-            raise ModuleNotFoundError(f"Bevel stands in for `{package}`, but not for `{name}`", name=name)
-        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        if module.__name__ in _CONTENTS:
-            vars(module).update(_CONTENTS[module.__name__]())
-        else:
-            sys.modules[module.__name__] = importlib.import_module(_LANGUAGE)
+        return None if name == "torch_npu" and _is_a_probe() else super().find_spec(name, path, target)
 
 
 def install() -> None:
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _Finder(_CONTENTS))

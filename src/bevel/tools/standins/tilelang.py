@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
 import bevel
+from bevel.tools.standins.importing import Contents, StandInFinder
 
 _VERSION = "0.1.15"  # the release whose spellings these are
 _TILE = "bevel.frontends.tile"
@@ -77,7 +75,7 @@ def _package() -> dict[str, Any]:
     }
 
 
-_CONTENTS: dict[str, Callable[[], dict[str, Any]] | str] = {
+_CONTENTS: Contents = {
     "tilelang": _package,
     "tilelang.language": "bevel.language",
     "tilelang.cuda": dict,
@@ -98,28 +96,10 @@ _CONTENTS: dict[str, Callable[[], dict[str, Any]] | str] = {
 }
 
 
-class _Finder:
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name.partition(".")[0] != "tilelang":
-            return None
-        if name not in _CONTENTS:
-            raise ModuleNotFoundError(
-                f"Bevel {bevel.__version__} stands in for TileLang, but not for `{name}`", name=name
-            )
-        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        contents = _CONTENTS[module.__name__]
-        if isinstance(contents, str):
-            sys.modules[module.__name__] = importlib.import_module(contents)
-        else:
-            vars(module).update(contents())
+class _Finder(StandInFinder):
+    def refusal(self, name: str) -> str:
+        return f"Bevel {bevel.__version__} stands in for TileLang, but not for `{name}`"
 
 
 def install() -> None:
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _Finder(_CONTENTS))
