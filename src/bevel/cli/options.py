@@ -11,12 +11,8 @@ from bevel.errors import BevelError
 
 ScriptArgument = Annotated[str, typer.Argument(help="The program. What follows it is passed on to it.")]
 ModuleOption = Annotated[bool, typer.Option("-m", help="SCRIPT is a module, as for `python -m`.")]
-TargetOption = Annotated[
-    str | None,
-    typer.Option(
-        help="cpu, cuda, cuda-sim, ascend-a2, ascend-950 or reference. Default: BEVEL_TARGET, or where the tensors are."
-    ),
-]
+_TARGETS = f"{', '.join(targets.NAMES[:-1])} or {targets.NAMES[-1]}"
+TargetOption = Annotated[str | None, typer.Option(help=f"{_TARGETS}. Default: BEVEL_TARGET, or where the tensors are.")]
 
 
 def _unless_source(path: Path | None) -> Path | None:
@@ -32,7 +28,7 @@ def output_option(help: str, *names: str) -> Any:
 
 
 def chosen_target(name: str | None) -> str:
-    return targets.check_name(name or os.environ.get("BEVEL_TARGET", "").strip() or targets.DEFAULT)
+    return targets.check_name(name or targets.asked_for() or targets.DEFAULT)
 
 
 def use_target(name: str | None) -> None:

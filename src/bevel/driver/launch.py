@@ -26,6 +26,12 @@ class Attempt(NamedTuple):
     grid: tuple[int, int, int]
     args: Sequence[Any]
 
+    def specialised(self) -> Attempt:
+        """With the options that the target itself reads off the arguments."""
+        if specialise := target_named(self.target).specialise:
+            return self._replace(options=specialise(self.source, self.names, self.options, self.args))
+        return self
+
 
 # Compiles the variant if need be, and runs it. Returns None, or, having run nothing, an assumption that failed.
 Proceed = Callable[[], str | None]
@@ -49,9 +55,7 @@ class _Variant:
         return target_named(self.target).prepare(self.source, self.names, self.options)
 
     def launch_watched(self, x: int, y: int, z: int, args: Sequence[Any]) -> str | None:
-        specialise = target_named(self.target).specialise
-        options = specialise(self.source, self.names, self.options, args) if specialise else self.options
-        attempt = Attempt(self.source, self.names, self.target, options, (x, y, z), args)
+        attempt = Attempt(self.source, self.names, self.target, self.options, (x, y, z), args).specialised()
         proceed: Proceed = lambda: self.launch(x, y, z, args)  # noqa: E731
         for watcher in watchers:
             proceed = functools.partial(watcher, attempt, proceed)

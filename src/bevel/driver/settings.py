@@ -42,8 +42,7 @@ def follows_tensors() -> bool:
 
 def current(is_on_gpu: bool = False) -> Settings:
     target, disabled, arch = (os.environ.get(name, "").strip() for name in _NAMES)
-    names = frozenset(disabled.replace(",", " ").split())
-    targets.check_optional(names)
+    names = targets.passes_to_disable(disabled)
     name = targets.check_name(target or ("cuda" if is_on_gpu else targets.DEFAULT))
     arch = os.environ.get("BEVEL_GPU", "").strip() if name.startswith("cuda") else arch
     return Settings(name, Options(names, arch=arch or "native"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from bevel.errors import BevelError
@@ -15,13 +16,14 @@ if TYPE_CHECKING:
 
 DEFAULT = "cpu"
 _HOMES = {
-    "ascend-950": ("bevel.targets.ascend.target", "FOR_950"),
-    "ascend-a2": ("bevel.targets.ascend.target", "FOR_A2"),
     "cpu": ("bevel.targets.cpu.target", "TARGET"),
     "cuda": ("bevel.targets.cuda.target", "TARGET"),
     "cuda-sim": ("bevel.targets.cuda.target", "EMULATED"),
+    "ascend-a2": ("bevel.targets.ascend.target", "FOR_A2"),
+    "ascend-950": ("bevel.targets.ascend.target", "FOR_950"),
     "reference": ("bevel.targets.reference", "TARGET"),
 }
+NAMES = tuple(_HOMES)
 
 
 def asked_for() -> str | None:
@@ -36,7 +38,7 @@ def uses_gpu() -> bool:
 def check_name(name: str) -> str:
     if name not in _HOMES:
         raise BevelError(
-            "unknown-target", f"this Bevel has no target `{name}`", hint=f"choose among {', '.join(_HOMES)}"
+            "unknown-target", f"this Bevel has no target `{name}`", hint=f"choose among {', '.join(NAMES)}"
         )
     return name
 
@@ -47,23 +49,31 @@ def target_named(name: str) -> Target:
     return target
 
 
-def all_passes() -> dict[str, Pass]:
+def _all_passes() -> dict[str, Pass]:
     from bevel.passes.load_select_store import load_select_store
 
-    names = sorted(_HOMES, key=lambda name: (name == asked_for(), name == DEFAULT))  # of two namesakes, the last wins
+    # Of two namesakes, the last wins.
+    names = sorted(NAMES, key=lambda name: (name == asked_for(), name == DEFAULT, name))
     steps = [step for name in names for step in target_named(name).pipeline]
     return {step.name: step for step in (*steps, load_select_store)}
 
 
 def pass_named(name: str) -> Pass:
-    passes = all_passes()
+    passes = _all_passes()
     if name not in passes:
         raise BevelError("unknown-pass", f"there is no pass `{name}`", hint=f"the passes are: {', '.join(passes)}")
     return passes[name]
 
 
-def check_optional(names: frozenset[str]) -> None:
-    for name in sorted(names):
+def pass_names(names: str | Iterable[str]) -> list[str]:
+    """One string may hold several, with commas or spaces between them."""
+    return names.replace(",", " ").split() if isinstance(names, str) else list(names)
+
+
+def passes_to_disable(names: str | Iterable[str]) -> frozenset[str]:
+    disabled = frozenset(pass_names(names))
+    for name in sorted(disabled):
         if not pass_named(name).is_optional:
             hint = "`bevel passes` marks those that can be"
             raise BevelError("bad-setting", f"the pass `{name}` cannot be turned off", hint=hint)
+    return disabled

@@ -57,9 +57,7 @@ def checked(pass_configs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def source_of(kernel: Kernel, pass_configs: Mapping[str, Any], target: Any) -> Source:
-    names = pass_configs.get(DISABLE_PASSES, ())
-    disabled = frozenset(names.replace(",", " ").split() if isinstance(names, str) else names)
-    targets.check_optional(disabled)
+    disabled = targets.passes_to_disable(pass_configs.get(DISABLE_PASSES, ()))
     name = str(target.get("kind", "auto") if isinstance(target, Mapping) else target or "auto").partition(" ")[0]
     pinned = None if name in _FOLLOWS_THE_TENSORS else targets.check_name(name)
     text = to_text(kernel, locations=True)

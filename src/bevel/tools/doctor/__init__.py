@@ -17,13 +17,13 @@ from rich.console import Console
 from rich.text import Text
 
 import bevel
+from bevel.driver import targets
 from bevel.errors import printable
 from bevel.progress import Task
 from bevel.runtime import cache
 from bevel.runtime.gpu import has_device
 
 _PACKAGES = ("numpy", "ml_dtypes", "llvmlite", "triton", "torch", "cuda-bindings", "nvidia-cuda-nvrtc", "z3-solver")
-_TARGETS = ("cpu", "cuda", "cuda-sim", "ascend-a2", "ascend-950", "reference")
 _STYLES = {"ok": "green", "missing": "yellow", "broken": "bold red"}
 _MOST_SECONDS = 180
 
@@ -40,7 +40,7 @@ def examine(file: TextIO) -> bool:
     lines = [f"bevel {bevel.__version__} on {system}", *(f"  {name:18} {_version(name) or '-'}" for name in _PACKAGES)]
     lines += [f"  {name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("BEVEL_")]
     console.print(Text("\n".join(map(printable, lines)) + "\n"))
-    names, verdicts = [*_TARGETS, "triton", "nvrtc", "z3", "cache"], list[Verdict]()
+    names, verdicts = [*targets.NAMES, "triton", "nvrtc", "z3", "cache"], list[Verdict]()
     with Task("trying each target", len(names), "trials") as task, ThreadPoolExecutor(2) as pool:
         for verdict in pool.map(_verdict, names):
             verdicts.append(verdict)
