@@ -13,18 +13,7 @@ from typing import Any
 from bevel.errors import Location
 from bevel.ir import limits, ops
 from bevel.ir.folding import fold
-from bevel.ir.nodes import (
-    NOTHING,
-    TRUE,
-    Box,
-    Const,
-    Op,
-    OpDef,
-    Region,
-    Value,
-    box_operands,
-    const,
-)
+from bevel.ir.nodes import NOTHING, TRUE, Box, Const, Op, OpDef, Region, Value, box_operands, const
 from bevel.ir.types import I1, I32, I64, DType, Shape, Type
 
 Operand = Value | int | float

@@ -49,6 +49,16 @@ def leaves(value: Value, is_inner: Callable[[Op], object]) -> list[Value]:
     return found
 
 
+def reachable(starts: Iterable[Value], sources_of: Callable[[Value], Iterable[Value]]) -> set[Value]:
+    """These values, their sources, the sources of those, and so on."""
+    found, pending = set[Value](), list(starts)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending += sources_of(value)
+    return found
+
+
 class _Placer(OnDemand[Value]):
     """Builds, at the current point, a pure expression that the rewriter has not met: floating, or defined later."""
 
@@ -257,10 +267,8 @@ def without_dead_code(top: Region) -> Region:
             args, regions = keep(args, [True] * 3 + results), [prune(first, [True, *results], results)]
         elif op.kind is ops.WHILE:
             carried, results = either(first.params), either(op.results, last.params)
-            args, regions = (
-                keep(args, carried),
-                [prune(first, carried, [True, *results]), prune(last, results, carried)],
-            )
+            args = keep(args, carried)
+            regions = [prune(first, carried, [True, *results]), prune(last, results, carried)]
         else:
             regions = [prune(region) for region in op.regions]
         pruned = Op(op.kind, args, op.attrs, op.named, regions, op.loc)

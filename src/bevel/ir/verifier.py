@@ -6,16 +6,17 @@ from collections.abc import Iterable
 
 from bevel.errors import Location, internal_error
 from bevel.ir import ops
-from bevel.ir.nodes import Const, Effect, Kernel, Op, Region, Value
+from bevel.ir.nodes import Const, Effect, Kernel, Op, OpDef, Region, Value
 from bevel.ir.ops.rules import expect, expect_box
 
 # What a type rule raises when it meets operands or attributes that it cannot take.
 MISUSE = (TypeError, KeyError, IndexError, ValueError, AttributeError)
 
-_REGIONS = {ops.FOR: (1,), ops.PARALLEL: (1,), ops.MAP: (1,), ops.EACH_THREAD: (1,), ops.IF: (2,), ops.WHILE: (2,)}
-_REGIONS[ops.ROLES] = _REGIONS[ops.CORES] = (2,)
-_REGIONS[ops.VECTOR_FUNCTION] = (1,)
-_REGIONS |= dict.fromkeys((ops.REDUCE, ops.SCAN, ops.REDUCE_INTO, ops.SCAN_INTO), (0, 1))  # type: ignore[arg-type]
+_REGION_COUNTS: dict[OpDef, tuple[int, ...]] = {
+    **dict.fromkeys((ops.FOR, ops.PARALLEL, ops.MAP, ops.EACH_THREAD, ops.VECTOR_FUNCTION), (1,)),
+    **dict.fromkeys((ops.IF, ops.WHILE, ops.ROLES, ops.CORES), (2,)),
+    **dict.fromkeys((ops.REDUCE, ops.SCAN, ops.REDUCE_INTO, ops.SCAN_INTO), (0, 1)),
+}
 _ON_BUFFERS = Effect.READS_BUFFER | Effect.WRITES_BUFFER
 
 
@@ -37,7 +38,7 @@ def check_op(op: Op) -> None:
             expect_box(op, name, len(op.shape))
         elif name not in kind.named:
             raise TypeError(f"it takes no operand `{name}`")
-    if len(op.regions) not in _REGIONS.get(kind, (0,)):
+    if len(op.regions) not in _REGION_COUNTS.get(kind, (0,)):
         raise TypeError(f"it cannot have {len(op.regions)} regions")
     if any(value.type.scope for value in op.operands) and not kind.effect & _ON_BUFFERS:
         raise TypeError("it cannot take a buffer")

@@ -21,7 +21,6 @@ from bevel.ir.nodes import Const, Kernel, Op, Region, Value, const, whole_box
 from bevel.ir.rewrite import OnDemand, Rewriter
 from bevel.ir.types import I32, I64, Type
 
-_ELEMENT_OPS = (ops.GET, ops.PUT, ops.FETCH_UPDATE)
 _COLLECTIVE = (ops.COPY_IN, ops.COPY_OUT, ops.GEMM, ops.REDUCE_INTO, ops.SCAN_INTO, ops.PARALLEL)
 Mask = tuple[Value, ...]
 
@@ -69,7 +68,7 @@ class _Divergence:
 
 def _shared_accesses(tops: Iterable[Op]) -> list[Op]:
     inside = (op for top in tops for op in with_nested(top))
-    return [op for op in inside if op.kind in _ELEMENT_OPS and op.args[0].type.scope != PER_THREAD]
+    return [op for op in inside if op.kind in ops.ELEMENT_OPS and op.args[0].type.scope != PER_THREAD]
 
 
 def _clash(earlier: Iterable[Op], later: Sequence[Op], thread: Value) -> bool:
@@ -151,7 +150,7 @@ class _Expander(Rewriter):
             if op.result not in self.env:
                 self.env[op.result] = self.b.alloc(op.result.dtype, (*op.shape, self.count), "thread")
             return [self.env[op.result]]
-        if op.kind in _ELEMENT_OPS and op.args[0] in self.varying.values:
+        if op.kind in ops.ELEMENT_OPS and op.args[0] in self.varying.values:
             if len(ops.element_indices(op)) == len(op.args[0].shape):
                 return self.copy(op, [*op.args, self.thread])
             flat = Expr(self.f, op.args[-1]).to(I64) * self.count + Expr(self.f, self.thread).to(I64)
@@ -250,9 +249,8 @@ class _Expander(Rewriter):
         for index, extent in reversed(list(zip(op.regions[0].params, extents))):
             self.aliases[index] = rest.apply(ops.REMU, rest, extent).to(I32).value
             rest = rest.apply(ops.DIVU, rest, extent)
-        self.uniform_loop(
-            self[((total + (self.count - 1)) / self.count).value], op.regions[0], trip, (number < total).value
-        )
+        trips = (total + (self.count - 1)) / self.count
+        self.uniform_loop(self[trips.value], op.regions[0], trip, (number < total).value)
 
 
 _OPENERS = {

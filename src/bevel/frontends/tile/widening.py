@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from bevel.ir import ops
 from bevel.ir.builder import Builder
 from bevel.ir.nodes import Kernel, Op, Value
-from bevel.ir.rewrite import OnDemand, Rewriter
+from bevel.ir.rewrite import OnDemand, Rewriter, reachable
 from bevel.ir.types import I32, I64, Type
 
 LARGE = 1 << 30  # elements; well short of 2**31, since indices overshoot a tensor's edge
@@ -70,14 +70,10 @@ class _Twins(OnDemand[Value]):
 
 def _behind_accesses(kernel: Kernel) -> set[Value]:
     """What addresses, masks and boxes are worked out from."""
-    found, pending = set[Value](), list[Value]()
+    starts: list[Value] = []
     for op in kernel.body.walk():
-        pending += [*op.many("mask"), *op.many("box"), *(op.args if op.kind is ops.ADDPTR else ())]
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            pending += value.op.args if value.op and value.op.is_pure else ()
-    return found
+        starts += [*op.many("mask"), *op.many("box"), *(op.args if op.kind is ops.ADDPTR else ())]
+    return reachable(starts, lambda value: value.op.args if value.op and value.op.is_pure else ())
 
 
 class _Widener(Rewriter):

@@ -106,6 +106,7 @@ def _fetch_update(machine: Machine, op: Op) -> list[Array]:
 FETCH_UPDATE = declare(
     OpDef("fetch_update", _infer_fetch_update, None, _fetch_update, {"combine": str}, effect=_READS | _WRITES)
 )
+ELEMENT_OPS = (GET, PUT, FETCH_UPDATE)  # as a front end makes them; `accumulate` comes from passes
 
 
 def _infer_get_all(op: Op) -> list[Type]:

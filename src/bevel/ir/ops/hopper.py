@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from bevel.ir.nodes import Effect, Op, OpDef
-from bevel.ir.ops.rules import declare, expect, expect_fit, expect_region, operands
+from bevel.ir.ops.rules import declare_fence, expect, expect_fit, infer_side_by_side, operands
 from bevel.ir.ops.threads import on_threads
 from bevel.ir.types import I32, I64, Type
 
@@ -30,24 +30,14 @@ WGMMA = on_threads("wgmma", _infer_wgmma, _UPDATES, **_WGMMA_ATTRS)
 WGMMA_START = on_threads("wgmma_start", lambda op: [], _SYNCHRONISES)  # the registers that it names are ready
 WGMMA_COMMIT = on_threads("wgmma_commit", lambda op: [], Effect.ORDERS)
 # Until at most `pending` committed groups are in flight. It names the buffers of those that end here.
-WGMMA_WAIT = declare(OpDef("wgmma_wait", lambda op: [], None, lambda m, op: [], {"pending": int}, (), _SYNCHRONISES))
+WGMMA_WAIT = declare_fence("wgmma_wait", _SYNCHRONISES, pending=int)
 # Lets wgmma and bulk copies see what this thread has written to shared memory.
-PROXY_FENCE = declare(OpDef("proxy_fence", lambda op: [], execute=lambda m, op: [], effect=Effect.ORDERS))
-
-
-def _infer_roles(op: Op) -> list[Type]:
-    for region in op.regions:
-        expect_region(region, [], [])
-    return []
-
+PROXY_FENCE = declare_fence("proxy_fence")
 
 # After the whole block has met, one further thread runs the first region while the kernel's `threads` run the second.
-ROLES = on_threads("roles", _infer_roles, Effect.ORDERS)
+ROLES = on_threads("roles", infer_side_by_side, Effect.ORDERS)
 # Two warp groups hand one turn back and forth. That changes only their timing.
-TAKE_TURN, PASS_TURN = (
-    declare(OpDef(name, lambda op: [], execute=lambda m, op: [], effect=Effect.ORDERS))
-    for name in ("take_turn", "pass_turn")
-)
+TAKE_TURN, PASS_TURN = declare_fence("take_turn"), declare_fence("pass_turn")
 
 
 def _on_mbarrier(name: str, fixed: int, **attrs: type) -> OpDef:

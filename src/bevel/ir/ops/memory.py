@@ -14,8 +14,8 @@ import numpy as np
 
 from bevel.ir import numerics
 from bevel.ir.nodes import Effect, Machine, Op, OpDef, Value
-from bevel.ir.ops.rules import box_lanes, declare, expect, expect_box, expect_fit, expect_kind, operands
-from bevel.ir.ops.tiles import COMBINERS
+from bevel.ir.ops.rules import box_lanes, declare, declare_fence, expect, expect_box, expect_fit, expect_kind, operands
+from bevel.ir.ops.tiles import COMBINERS, combining
 from bevel.ir.types import I1, I64, UNKNOWN, Array, DType, Shape, Type
 
 ACCESS = ("strides", "box", "mask", "unless")
@@ -118,9 +118,7 @@ def updated(combine: str, dtype: DType, old: Array, values: Sequence[Array]) -> 
         return np.where(numerics.unsigned(old) == numerics.unsigned(values[0]), values[1], old)
     if combine == "swap":
         return values[0]
-    step = Op(COMBINERS[combine], [Value(Type(dtype))] * 2)
-    assert step.kind.meaning is not None
-    return np.asarray(step.kind.meaning(step, old, values[0]))
+    return np.asarray(combining(combine, dtype)(old, values[0]))
 
 
 def _update_each_lane(machine: Machine, op: Op) -> list[Array]:
@@ -170,6 +168,6 @@ def _infer_prefetch(op: Op) -> list[Type]:
 # A hint that an address, or a strided block, will soon be used: `later`, if other work comes first. It never faults.
 _HINTS = {"shape": tuple, "writes": bool, "later": bool}
 PREFETCH = declare(OpDef("prefetch", _infer_prefetch, None, lambda m, op: [], _HINTS, ("strides",), Effect.ORDERS))
-BARRIER = declare(OpDef("barrier", lambda op: [], execute=lambda m, op: [], effect=Effect.ORDERS))
+BARRIER = declare_fence("barrier")
 
 ACCESSES = (LOAD, STORE, ATOMIC)

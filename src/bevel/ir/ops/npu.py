@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bevel.errors import BevelError
 from bevel.ir.nodes import Effect, Machine, Op, OpDef
-from bevel.ir.ops.rules import declare, expect, expect_region
+from bevel.ir.ops.rules import declare, expect, expect_region, infer_side_by_side
 from bevel.ir.types import I1, I8, I32, Type
 
 
@@ -45,14 +45,7 @@ def _infer_vector_function(op: Op) -> list[Type]:
 # One piece of work for the vector pipe. Its loops count from 0 by 1, and no trip reads what an earlier one stored.
 VECTOR_FUNCTION = declare(OpDef("vector_function", _infer_vector_function, execute=_needs_core, effect=Effect.ORDERS))
 
-
-def _infer_cores(op: Op) -> list[Type]:
-    for region in op.regions:
-        expect_region(region, [], [])
-    return []
-
-
 # A cube core runs the first region while a vector core runs the second.
-CORES = declare(OpDef("cores", _infer_cores, execute=_needs_core, effect=Effect.ORDERS))
+CORES = declare(OpDef("cores", infer_side_by_side, execute=_needs_core, effect=Effect.ORDERS))
 # 0 and 1 by turns, each time that its region runs.
 PARITY = declare(OpDef("parity", lambda op: [Type(I32)], execute=_needs_core, effect=Effect.ORDERS))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bevel.ir.nodes import Machine, Op, OpDef, Region, Value
+from bevel.ir.nodes import Effect, Machine, Op, OpDef, Region, Value
 from bevel.ir.types import I32, UNKNOWN, Array, DType, Shape, Type, broadcast_shapes
 
 TABLE: dict[str, OpDef] = {}
@@ -16,6 +16,11 @@ def declare(definition: OpDef) -> OpDef:
     if TABLE.setdefault(definition.name, definition) is not definition:
         raise ValueError(f"`{definition.name}` is declared twice")
     return definition
+
+
+def declare_fence(name: str, effect: Effect = Effect.ORDERS, /, **attrs: type) -> OpDef:
+    """An op that only orders others. The interpreter does each op at once, so it has nothing to do for one."""
+    return declare(OpDef(name, lambda op: [], execute=lambda m, op: [], attrs=attrs, effect=effect))
 
 
 def expect(holds: object, complaint: str) -> None:
@@ -62,6 +67,13 @@ def expect_region(region: Region, params: Sequence[Type], yields: Sequence[Type]
     for role, values, types in (("takes", region.params, params), ("yields", region.yields, yields)):
         if [value.type for value in values] != list(types):
             raise TypeError(f"its region {role} {[value.type for value in values]}, not {list(types)}")
+
+
+def infer_side_by_side(op: Op) -> list[Type]:
+    """For regions that run at the same time, and that neither take nor yield anything."""
+    for region in op.regions:
+        expect_region(region, [], [])
+    return []
 
 
 def expect_axis(op: Op, shape: Shape) -> int:

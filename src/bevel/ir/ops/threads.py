@@ -8,7 +8,7 @@ import numpy as np
 
 from bevel.errors import BevelError
 from bevel.ir.nodes import Effect, Machine, Op, OpDef
-from bevel.ir.ops.rules import common_dtype, declare, expect, expect_fit, operands
+from bevel.ir.ops.rules import common_dtype, declare, declare_fence, expect, expect_fit, operands
 from bevel.ir.types import I32, Type
 
 _READS, _WRITES = Effect.READS_BUFFER, Effect.WRITES_BUFFER
@@ -71,9 +71,9 @@ PACK = declare(OpDef("pack", _infer_pack, lambda op, *lanes: np.stack(np.broadca
 SHUFFLE_XOR = on_threads("shuffle_xor", _infer_shuffle, _READS, lanes=int)
 # cp.async: `count` of `lanes` elements come from the pointer, and the rest are zero. They land by a later `wait`.
 COPY_ASYNC = on_threads("copy_async", _infer_copy, Effect.READS | _WRITES, lanes=int)
-COMMIT = declare(OpDef("commit", lambda op: [], execute=lambda m, op: [], effect=Effect.ORDERS))
+COMMIT = declare_fence("commit")
 # Until at most `pending` of this thread's committed groups of copies are still in flight.
-WAIT = declare(OpDef("wait", lambda op: [], execute=lambda m, op: [], attrs={"pending": int}, effect=Effect.ORDERS))
+WAIT = declare_fence("wait", pending=int)
 LDMATRIX = on_threads("ldmatrix", _infer_ldmatrix, _READS, count=int, transposed=bool)
 # mma.sync on 16 rows and 8 columns. It adds to two registers from each index of the buffer on.
 MMA = on_threads("mma", _infer_mma, _READS | _WRITES, part=int)

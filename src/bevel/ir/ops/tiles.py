@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -163,6 +164,13 @@ def identity(combine: str, dtype: DType) -> Const:
     return const({"mul": 1, "and": -1, "minu": -1, "min": high, "max": low}.get(combine, 0), dtype)
 
 
+def combining(combine: str, dtype: DType) -> Callable[[Array, Array], Array]:
+    """What a named combiner does to two arrays."""
+    step = Op(COMBINERS[combine], [Value(Type(dtype))] * 2)
+    assert step.kind.meaning is not None
+    return functools.partial(step.kind.meaning, step)
+
+
 def check_combiner(op: Op, sources: Sequence[Value]) -> int:
     """A combiner is either named by `combine`, or a region over two scalars of each source."""
     expect(sources and all(x.shape == sources[0].shape for x in sources), "its operands need one shape")
@@ -180,10 +188,8 @@ def check_combiner(op: Op, sources: Sequence[Value]) -> int:
 def _combiner(machine: Machine, op: Op, dtype: DType) -> Callable[[list[Array], list[Array]], list[Array]]:
     if op.regions:
         return lambda left, right: machine.run_lanewise(op.regions[0], left + right)
-    step = Op(COMBINERS[op.attrs["combine"]], [Value(Type(dtype))] * 2)
-    meaning = step.kind.meaning
-    assert meaning is not None
-    return lambda left, right: [meaning(step, *left, *right)]
+    combine = combining(op.attrs["combine"], dtype)
+    return lambda left, right: [combine(*left, *right)]
 
 
 def combine_lanes(machine: Machine, op: Op, sources: Sequence[Value], scans: bool) -> list[Array]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bevel.analysis.footprints import Footprints, with_nested
 from bevel.errors import Location
 from bevel.ir import ops
-from bevel.ir.nodes import Const, Kernel, Op, Value
-from bevel.ir.rewrite import flows_into
+from bevel.ir.nodes import Kernel, Op, Value
+from bevel.ir.rewrite import flows_into, reachable
 from bevel.ir.types import Shape
 from bevel.tools.check.records import Action
 
@@ -62,36 +63,28 @@ class Synchronisation:
 
 def _steering(kernel: Kernel) -> set[Value]:
     """The values that some branch, loop or mask depends on."""
-    pending: list[Value] = []
+    deciding: list[Value] = []
     written: dict[Value, list[Value]] = {}
     for op in kernel.body.walk():
-        pending += op.many("mask")
-        pending += (
-            op.args[:3] if op.kind in (ops.IF, ops.FOR) else op.regions[0].yields[:1] if op.kind is ops.WHILE else ()
-        )
+        deciding += op.many("mask")
+        if op.kind in (ops.IF, ops.FOR, ops.WHILE):
+            deciding += op.regions[0].yields[:1] if op.kind is ops.WHILE else op.args[:3]
         for buffer in ops.buffers_written(op):
             written.setdefault(buffer, []).extend(op.operands)
-    found: set[Value] = set()
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            is_computed = value.op is not None and value.op.kind not in ops.ACCESSES
-            pending += (
-                flows_into(value) or written.get(value) or (value.op.operands if value.op and is_computed else ())
-            )
-    return found
+
+    def sources_of(value: Value) -> Sequence[Value]:
+        operands = value.op.operands if value.op and value.op.kind not in ops.ACCESSES else ()
+        return flows_into(value) or written.get(value) or operands
+
+    return reachable(deciding, sources_of)
 
 
 def contested_buffers(loop: Op) -> set[Value]:
     """The buffers for which one iteration of a parallel loop might write what another touches."""
-    inside = [op for op in with_nested(loop) if op.kind in (ops.GET, ops.PUT, ops.FETCH_UPDATE)]
-    own = sorted(loop.regions[0].params, key=lambda value: value.serial)
+    inside = [op for op in with_nested(loop) if op.kind in ops.ELEMENT_OPS]
     places: dict[Value, set[tuple[Value, ...]]] = {}
     for op in inside:
         places.setdefault(op.args[0], set()).add(ops.element_indices(op))
-
-    def is_private(indices: tuple[Value, ...]) -> bool:
-        return set(own) <= {x for x in indices if not isinstance(x, Const)}
-
     written = {op.args[0] for op in inside if op.kind is ops.PUT and op.args[0].type.scope != "thread"}
-    return {buffer for buffer in written if len(places[buffer]) > 1 or not all(map(is_private, places[buffer]))}
+    own = set(loop.regions[0].params)
+    return {buffer for buffer in written if len(places[buffer]) > 1 or not all(map(own.issubset, places[buffer]))}
