@@ -87,6 +87,19 @@ class Footprints:
         return footprint
 
 
+def whole_footprint(kernel: Kernel) -> Footprint:
+    """Of a program. The tests of a launch's assumptions are no part of one."""
+    footprints, whole = Footprints(kernel), Footprint()
+    for op in kernel.body.ops:
+        if op.kind is not ops.REQUIRE:
+            whole.add(footprints.of(op))
+    return whole
+
+
+def orders_accesses(sequence: Iterable[Op]) -> bool:
+    return any(Effect.ORDERS in op.effect and op.kind is not ops.REQUIRE for op in sequence)
+
+
 def with_nested(op: Op) -> Iterable[Op]:
     return [op, *(inner for region in op.regions for inner in region.walk())]
 

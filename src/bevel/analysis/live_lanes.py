@@ -12,8 +12,6 @@ from bevel.ir.builder import Builder
 from bevel.ir.nodes import Effect, Kernel, Op, Value, whole_box
 from bevel.ir.rewrite import flows_into
 
-_CONTROL = (ops.IF, ops.FOR, ops.WHILE)
-
 
 class LiveLanes:
     def __init__(self, kernel: Kernel) -> None:
@@ -22,7 +20,7 @@ class LiveLanes:
         self._demand: dict[Value, Literals] = {}
         self._pending: list[tuple[int, Value]] = []  # latest first, so that most values are met once
         for op in kernel.body.walk():
-            if op.kind not in _CONTROL and (_runs_regardless(op) or not op.results[0].shape):
+            if op.kind not in ops.CONTROL and (_runs_regardless(op) or not op.results[0].shape):
                 self._pass_on(op, ALL_LANES)
         while self._pending:
             value = heapq.heappop(self._pending)[1]

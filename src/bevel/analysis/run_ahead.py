@@ -8,8 +8,6 @@ from bevel.ir import ops
 from bevel.ir.nodes import Kernel, Op, Value
 from bevel.ir.rewrite import flows_into
 
-CONTROL = (ops.IF, ops.FOR, ops.WHILE)
-
 
 class RunAhead:
     def __init__(self, kernel: Kernel) -> None:
@@ -27,7 +25,7 @@ class RunAhead:
             if (value := pending.pop()) in seen or (source := value.op or value.owner) is None:
                 continue
             seen.add(value)
-            if source.kind in CONTROL:
+            if source.kind in ops.CONTROL:
                 pending += [*(flows_into(value) or ()), *_steering(source)]
             elif source.is_pure or (source.kind is ops.LOAD and "volatile" not in source.attrs):
                 pending += source.operands

@@ -10,6 +10,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from bevel.analysis.footprints import pointer_of
 from bevel.analysis.masks import forward_axes
 from bevel.errors import Location
 from bevel.ir import ops
@@ -74,10 +75,6 @@ def lane_name(axis: int) -> str:
 def variable_name(value: Value) -> str | None:
     """A front end numbers the values that the user did not name."""
     return value.name if value.name and value.name.isidentifier() and value.name != "cst" else None
-
-
-def pointer_of(access: Op) -> Value:
-    return access.args[access.kind in (ops.COPY_IN, ops.COPY_OUT)]
 
 
 def base_name(pointer: Value) -> str | None:

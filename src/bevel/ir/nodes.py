@@ -10,7 +10,7 @@ import enum
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -225,6 +225,13 @@ class Region:
             for region in op.regions:
                 yield from region.walk()
 
+    def walk_regions(self) -> list[Region]:
+        """This one, and every region inside it."""
+        return [self, *(region for op in self.walk() for region in op.regions)]
+
+    def holds(self, *kinds: OpDef) -> bool:
+        return any(op.kind in kinds for op in self.walk())
+
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
@@ -239,3 +246,6 @@ class Kernel:
     @property
     def params(self) -> tuple[Value, ...]:
         return self.body.params
+
+    def with_attrs(self, **attrs: Any) -> Kernel:
+        return replace(self, attrs={**self.attrs, **attrs})

@@ -110,6 +110,9 @@ class Rewriter:
     def each(self, values: Iterable[Value]) -> list[Value]:
         return [self[value] for value in values]
 
+    def named(self, op: Op) -> dict[str, list[Value]]:
+        return {name: self.each(values) for name, values in op.named.items()}
+
     def box(self, box: Box) -> Box:
         return tuple(Span(self[lo], self[hi]) for lo, hi in box)
 

@@ -62,6 +62,9 @@ class DType:
         """The least and greatest value of an integer type, read as signed."""
         return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
 
+    def limits_as(self, unsigned: bool) -> tuple[int, int]:
+        return (0, (1 << self.bits) - 1) if unsigned else self.limits
+
     def __repr__(self) -> str:
         return self.name
 
@@ -117,6 +120,11 @@ class Type(NamedTuple):
     @property
     def lanes(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def size(self) -> int:
+        """Bytes in memory, with no padding."""
+        return self.lanes * self.dtype.size
 
     def __repr__(self) -> str:
         extents = f"[{', '.join(map(str, self.extents))}]" if self.extents else ""

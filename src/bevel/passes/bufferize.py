@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from bevel.analysis.footprints import lanes_are_distinct
 from bevel.ir import ops
 from bevel.ir.builder import given
-from bevel.ir.nodes import Box, Kernel, Op, Region, Value, const, whole_box
+from bevel.ir.nodes import Kernel, Op, Region, Value, const, whole_box
 from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import I32, I64, row_major_strides
+from bevel.passes.copies import fill
 from bevel.passes.lanes import edge_tests, lane_address
 from bevel.passes.placement import Placement, moves_inner_axis
 from bevel.passes.runner import Options, compiler_pass
@@ -98,21 +99,17 @@ class _Bufferizer(Rewriter):
             flat = b(ops.ADD, flat, b(ops.MUL, b.cast(index, I64), stride))
         return b.get(self[source], [flat])
 
-    def fill(self, buffer: Value, box: Box, lane: Callable[[Indices], Value]) -> Value:
-        self.b.parallel(buffer.shape, box, lambda at: self.b.put(buffer, at, lane(at)))
-        return buffer
-
     def lanewise(self, op: Op) -> Sequence[Value]:
         if not op.result.shape:
             return [self.lane(op, (), {})]
         if moves_inner_axis(op) and op.args[0] not in self.placement.lazy:
             return self.whole(op)
-        return [self.fill(self.output(op.result), self.box(op.box("live")), lambda at: self.lane(op, at, {}))]
+        return [fill(self.b, self.output(op.result), lambda at: self.lane(op, at, {}), self.box(op.box("live")))]
 
     def whole(self, op: Op) -> Sequence[Value]:
         """A reduction, scan or transpose stays one op, on buffers."""
         b, outputs = self.b, [self.output(result) for result in op.results]
-        named = {name: self.each(values) for name, values in op.named.items()}
+        named = self.named(op)
         regions, attrs = [self.region(region) for region in op.regions], {**op.attrs, "shape": op.shape}
         b.emit(ops.TABLE[f"{op.kind}_into"], outputs + self.each(op.args), attrs, named, regions)
         return [output if output.shape else b.get(output, ()) for output in outputs]
@@ -121,9 +118,7 @@ class _Bufferizer(Rewriter):
         lazy, out = self.placement.lazy, self.output(op.result)
         a, b, addend = (self[x.op.args[0] if x in lazy and x.op else x] for x in op.args)
         attrs = given(shape=op.shape, transpose_a=op.args[0] in lazy, transpose_b=op.args[1] in lazy, **op.attrs)
-        self.b.emit(
-            ops.GEMM, [out, a, b, addend], attrs, {name: self.each(values) for name, values in op.named.items()}
-        )
+        self.b.emit(ops.GEMM, [out, a, b, addend], attrs, self.named(op))
         return [out]
 
     def map(self, op: Op) -> Sequence[Value]:
@@ -137,14 +132,14 @@ class _Bufferizer(Rewriter):
         return outputs
 
     def get_all(self, op: Op) -> Sequence[Value]:
-        return [self.fill(self.output(op.result), whole_box(op.shape), lambda at: self.b.get(self[op.args[0]], at))]
+        return [fill(self.b, self.output(op.result), lambda at: self.b.get(self[op.args[0]], at))]
 
     def put_all(self, op: Op) -> Sequence[Value]:
-        self.fill(self[op.args[0]], whole_box(op.args[0].shape), lambda at: self.reader(at)(op.args[1]))
+        fill(self.b, self[op.args[0]], lambda at: self.reader(at)(op.args[1]))
         return []
 
     def histogram(self, op: Op) -> Sequence[Value]:
-        b, counts = self.b, self.fill(self.output(op.result), whole_box(op.shape), lambda at: const(0))
+        b, counts = self.b, fill(self.b, self.output(op.result), lambda at: const(0))
 
         def count(index: Value) -> None:
             value, is_active = map(self.reader((index,)), op.args)
@@ -210,10 +205,10 @@ class _Bufferizer(Rewriter):
         for value, box in boxes.items():
             if any(self[source] in overwritten for source in self.placement.sources(value)):
                 staged[value] = self.b.alloc(value.dtype, value.shape)
-                self.fill(staged[value], box, lambda at: self.reader(at)(value))
+                fill(self.b, staged[value], lambda at: self.reader(at)(value), box)
         for value, to in moves:
             held = staged.get(value)
-            self.fill(to, boxes[value], lambda at: self.b.get(held, at) if held else self.reader(at)(value))
+            fill(self.b, to, lambda at: self.b.get(held, at) if held else self.reader(at)(value), boxes[value])
         return [self[x] for x, to in zip(values, targets) if to is None]
 
     def targets(self, values: Sequence[Value]) -> list[Value | None]:

@@ -17,6 +17,11 @@ def fill(b: Builder, buffer: Value, lane: Callable[[tuple[Value, ...]], Value], 
     return buffer
 
 
+def cast_into(b: Builder, target: Value, source: Value, box: Box | None = None) -> Value:
+    """Copy one buffer to another of its shape, whatever their types."""
+    return fill(b, target, lambda at: b.cast(b.get(source, at), target.dtype), box)
+
+
 def transpose_as_loop(r: Rewriter, op: Op) -> None:
     (out, source), order = r.each(op.args), op.attrs["order"]
     fill(r.b, out, lambda at: r.b.get(source, [at[order.index(axis)] for axis in range(len(order))]))

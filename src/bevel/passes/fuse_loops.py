@@ -93,7 +93,7 @@ class _Fuser(Rewriter):
             item.domain = top.shape, top.box(), kind
         for op in inside[1:] if top.kind is ops.PARALLEL else ():
             if op.kind in (ops.GET, ops.PUT):
-                indices = op.args[1 if op.kind is ops.GET else 2 :]
+                indices = ops.element_indices(op)
                 is_own = [x for x in indices if not isinstance(x, Const)] == list(top.regions[0].params)
                 place = tuple(self.functions[index] for index in indices) if is_own else _ANYWHERE
                 item.places.setdefault(op.args[0], set()).add(place)

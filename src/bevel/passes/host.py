@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
 from bevel.analysis.footprints import values_used
 from bevel.ir import ops
@@ -48,10 +49,15 @@ def make_packed_api(kernel: Kernel, options: Options) -> Kernel:
     return Kernel(kernel.name, body, {**attrs, "signature": signature}, host, kernel.loc)
 
 
+def first_slots(are_pointers: Iterable[bool]) -> list[int]:
+    """Where each argument starts in the block, and last where the block ends."""
+    return list(itertools.accumulate((POINTER_SLOTS if x else 1 for x in are_pointers), initial=GRID_SLOTS))
+
+
 def pointer_slots(kernel: Kernel) -> list[int]:
     """Of a packed kernel's pointers. Each is followed by the bounds of its storage."""
-    sizes = [POINTER_SLOTS if dtype.is_pointer else 1 for dtype in kernel.attrs["signature"]]
-    return [GRID_SLOTS + sum(sizes[:k]) for k, size in enumerate(sizes) if size == POINTER_SLOTS]
+    are_pointers = [dtype.is_pointer for dtype in kernel.attrs["signature"]]
+    return list(itertools.compress(first_slots(are_pointers), are_pointers))
 
 
 def argument_slot(pointer: Value, kernel: Kernel) -> int | None:
@@ -71,12 +77,8 @@ def _unpacking(kernel: Kernel, region: Region) -> Region:
 class _Unpacker(Rewriter):
     def __init__(self, kernel: Kernel, params: Sequence[Value]) -> None:
         super().__init__(kernel)
-        self.slots: dict[Value, int] = {}
+        self.slots = dict(zip(params, first_slots(param.dtype.is_pointer for param in params)))
         self.grid: list[Value] = []
-        slot = GRID_SLOTS
-        for param in params:
-            self.slots[param] = slot
-            slot += POINTER_SLOTS if param.dtype.is_pointer else 1
 
     def read(self, slot: int, dtype: DType) -> Value:
         b, stored = self.b, dtype if dtype.is_pointer else F64 if dtype.is_float else I64

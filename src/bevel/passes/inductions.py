@@ -70,7 +70,7 @@ class _Inductions(Rewriter):
         return next((distance for earlier, distance in self.origins(value) if earlier is origin), None)
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if not op.results or op.kind not in (ops.IF, ops.FOR, ops.WHILE):
+        if not op.results or op.kind not in ops.CONTROL:
             return self.copy(op)
         return self.branch(op) if op.kind is ops.IF else self.loop(op)
 

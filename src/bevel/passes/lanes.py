@@ -1,13 +1,16 @@
-"""One lane of a structured access, as scalar ops. Bufferizing and the lowering of copies share this."""
+"""The indices of one lane, and its part in a structured access as scalar ops."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from bevel.ir import ops
 from bevel.ir.builder import Builder
 from bevel.ir.nodes import Box, Value
 from bevel.ir.types import I64
+
+T = TypeVar("T")
 
 
 def lane_address(b: Builder, base: Value, strides: Sequence[Value], indices: Sequence[Value]) -> Value:
@@ -26,3 +29,11 @@ def edge_tests(b: Builder, box: Box, visited: Box, indices: Sequence[Value]) -> 
         if span.hi is not outer.hi:
             tests.append(b(ops.LT, index, span.hi))
     return tests
+
+
+def inserted(items: Sequence[T], axis: int, item: T) -> tuple[T, ...]:
+    return (*items[:axis], item, *items[axis:])
+
+
+def replaced(items: Sequence[T], axis: int, item: T) -> tuple[T, ...]:
+    return (*items[:axis], item, *items[axis + 1 :])

@@ -16,6 +16,7 @@ from bevel.ir.expr import Expr
 from bevel.ir.nodes import TRUE, Box, Const, Effect, Kernel, Op, Span, Value, box_operands, const
 from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import F64, I64
+from bevel.passes.lanes import replaced
 from bevel.passes.runner import Options, compiler_pass
 
 SEPARATE_TILES = "separate-tiles"
@@ -80,7 +81,7 @@ class _Widener(Rewriter):
             axis, attrs = walked[0], {"lanes": op.shape[walked[0]], "step": step.number * size}
             lo, hi = (f(ops.COUNT_BELOW, address.value, bound.value, **attrs) for bound in (start, end - (size - 1)))
             clamped = Span(f(ops.MAX, box[axis].lo, lo), f(ops.MIN, box[axis].hi, hi))
-            return (*box[:axis], clamped, *box[axis + 1 :]), is_known
+            return replaced(box, axis, clamped), is_known
         low = high = (address - start).to(F64)
         for (lo, hi), stride in zip(box, strides):
             first, last = ((Expr(f, stride).to(F64) * size) * index.to(F64) for index in (Expr(f, lo), Expr(f, hi) - 1))

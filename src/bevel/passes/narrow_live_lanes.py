@@ -24,7 +24,7 @@ def narrow_live_lanes(kernel: Kernel, options: Options) -> Kernel:
     A softmax over 4,100 of 8,192 lanes then loads, exponentiates and stores 4,100 values, and adds
     `4092 * exp(-inf - peak)` to the sum once. A `where` or a fill that only dead lanes would see is dropped.
     """
-    if any(op.kind in (ops.REDUCE, ops.DOT) for op in kernel.body.walk()):
+    if kernel.body.holds(ops.REDUCE, ops.DOT):
         kernel = _ClosedForms(kernel, "whole_dots" not in kernel.attrs).run()
     live = LiveLanes(kernel)
     masks = live.masks

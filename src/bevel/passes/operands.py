@@ -4,19 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from bevel.analysis.uses import users_of_buffers
 from bevel.ir import ops
 from bevel.ir.builder import given
 from bevel.ir.nodes import Kernel, Op, Value, is_const
 from bevel.ir.rewrite import Rewriter, rewrite
 from bevel.passes.runner import Options, compiler_pass
-
-
-def users_of_buffers(kernel: Kernel) -> dict[Value, list[Op]]:
-    users: dict[Value, list[Op]] = {}
-    for op in kernel.body.walk():
-        for buffer in dict.fromkeys(x for x in op.args if x.type.scope):
-            users.setdefault(buffer, []).append(op)
-    return users
 
 
 def _runs_down_columns(op: Op) -> bool:

@@ -89,7 +89,7 @@ def _find_heirs(loop: Op, slots: dict[Value, Slot], start: int, end: int) -> Non
     strays = {arg for op in body.ops for inner in list(with_nested(op))[1:] for arg in inner.args}
     for position, op in enumerate(body.ops):
         if op.args and op.args[0] in slots:
-            indices = tuple(x for x in op.args[1 if op.kind is ops.GET else 2 :] if not isinstance(x, Const))
+            indices = tuple(x for x in ops.element_indices(op) if not isinstance(x, Const))
             lane_by_lane.setdefault(op.args[0], []).append(position)
             if (
                 op.kind not in (ops.GET, ops.PUT)

@@ -32,7 +32,7 @@ def is_program_loop(op: Op) -> bool:
 
 
 def program_loop(kernel: Kernel) -> Op | None:
-    return next((op for op in kernel.body.ops if op.kind is ops.FOR and op.args[0].defined_by(ops.BLOCK_ID)), None)
+    return next(filter(is_program_loop, kernel.body.ops), None)
 
 
 class _Looper(Rewriter):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from bevel.analysis.footprints import values_used
 from bevel.analysis.masks import walked_axes
+from bevel.analysis.uses import buffer_statements
 from bevel.ir import ops
 from bevel.ir.nodes import Const, Kernel, Op, Value, whole_box
 from bevel.ir.types import Shape, broadcast_shapes
@@ -24,7 +25,7 @@ def promote_buffers(kernel: Kernel, options: Options) -> Kernel:
     `parallel (i, j) { y[i, j] = x[i, j] - peak[i] }` becomes `y = x - peak[:, None]`, and an edge guard becomes a
     mask. A buffer that is indexed in any other way stays a buffer, and so do all that share an op with it.
     """
-    statements = _statements(kernel.body.ops)
+    statements = buffer_statements(kernel.body.ops)
     buffers = {op: {x for x in values_used(op) if x.type.scope} for op in statements}
     used = {value for op in statements for value in values_used(op)}
     refused = [op for op in statements if not _can_lift(op, used)]
@@ -35,17 +36,6 @@ def promote_buffers(kernel: Kernel, options: Options) -> Kernel:
         lifted.difference_update(tied)
         refused += tied
     return _Lifter(kernel, lifted, {x for op in lifted for x in buffers[op]}).run() if lifted else kernel
-
-
-def _statements(sequence: Sequence[Op]) -> list[Op]:
-    """The parallel loops, and the ops on buffers outside them."""
-    found = []
-    for op in sequence:
-        if op.kind is ops.PARALLEL or any(arg.type.scope for arg in op.args):
-            found.append(op)
-        else:
-            found += [inner for region in op.regions for inner in _statements(region.ops)]
-    return found
 
 
 def _is_a_run(op: Op) -> bool:
@@ -102,9 +92,6 @@ class _Lifter(Promoter):
     @property
     def shape(self) -> Shape:
         return self.loop.shape if self.loop else ()
-
-    def named(self, op: Op) -> dict[str, list[Value]]:
-        return {name: self.each(values) for name, values in op.named.items()}
 
     def copy_in(self, op: Op) -> None:
         self.hold(op.args[0], self.b.emit(ops.LOAD, [self[op.args[1]]], op.attrs, self.named(op))[0])

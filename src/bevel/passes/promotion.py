@@ -43,7 +43,7 @@ class Promoter(Rewriter):
         if op.kind is ops.ALLOC and op.result in self.promoted:
             self.held[op.result] = self.blank(op.result)
             return []
-        if op.kind not in (ops.IF, ops.FOR, ops.WHILE):
+        if op.kind not in ops.CONTROL:
             return self.copy(op)
         written = {buffer for inner in with_nested(op) for buffer in ops.buffers_written(inner)}
         carried, before, b = [buffer for buffer in self.held if buffer in written], dict(self.held), self.b

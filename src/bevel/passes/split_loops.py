@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bevel.analysis.affine import AffineForms, Form
+from bevel.analysis.masks import walked_axes
 from bevel.analysis.overflow import Overflow
 from bevel.analysis.ranges import Ranges
 from bevel.analysis.scopes import Scopes
@@ -27,7 +28,7 @@ def split_loops(kernel: Kernel, options: Options) -> Kernel:
     That takes the mask off the K loop of a matmul, and off the blocks below the diagonal of causal attention. The
     number of plain trips is worked out at run time, and is 0 where an offset might wrap.
     """
-    return _Splitter(kernel).run() if any(op.kind is ops.FOR for op in kernel.body.walk()) else kernel
+    return _Splitter(kernel).run() if kernel.body.holds(ops.FOR) else kernel
 
 
 class _Splitter(Rewriter):
@@ -97,4 +98,4 @@ class _Splitter(Rewriter):
 
 
 def _is_coupled(test: Op) -> bool:
-    return sum(extent != 1 for extent in test.shape) > 1
+    return len(walked_axes(test.shape)) > 1

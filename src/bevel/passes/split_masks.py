@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bevel.analysis.affine import AffineForms, constant_stride
-from bevel.analysis.masks import Leaf, Masks, in_order
+from bevel.analysis.masks import Leaf, Masks, in_order, walked_axes
 from bevel.analysis.overflow import NO_WRAP, Overflow
 from bevel.analysis.ranges import Ranges
 from bevel.analysis.scopes import Scopes
@@ -14,6 +14,7 @@ from bevel.ir.builder import Builder
 from bevel.ir.nodes import TRUE, Kernel, Op, Span, Value, box_operands, const, whole_box
 from bevel.ir.rewrite import Rewriter, rewrite
 from bevel.ir.types import I1
+from bevel.passes.lanes import replaced
 from bevel.passes.runner import Options, compiler_pass
 
 
@@ -56,13 +57,13 @@ class BoxFinder(Rewriter):
         axis, span, guard = found
         f, whole = self.floating, whole_box(op.shape)
         span = Span(*(f(ops.SELECT, guard, bound, loose) for bound, loose in zip(span, whole[axis])))
-        inside = self[f.inside(op.shape, (*whole[:axis], span, *whole[axis + 1 :]))]
+        inside = self[f.inside(op.shape, replaced(whole, axis, span))]
         # Without a proof that nothing wraps, the box is only a hull, and the comparison has to stay.
         return [inside if guard is TRUE else self.b(ops.AND, inside, self.copy(op)[0])]
 
     def as_span(self, op: Op) -> tuple[int, Span, Value] | None:
         """The axis and the lanes on which a comparison is true, provided that the guard is."""
-        f, walked = self.floating, [axis for axis, extent in enumerate(op.shape) if extent != 1]
+        f, walked = self.floating, walked_axes(op.shape)
         if len(walked) != 1:
             return None
         (axis,), (left, right) = walked, (self.forms[arg] for arg in op.args)

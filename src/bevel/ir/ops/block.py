@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from bevel.ir import numerics
-from bevel.ir.nodes import Effect, Machine, Op, OpDef, Value
+from bevel.ir.nodes import Box, Effect, Machine, Op, OpDef, Value
 from bevel.ir.ops import memory, tiles
 from bevel.ir.ops.elementwise import unpaired
 from bevel.ir.ops.rules import box_lanes, box_slices, declare, expect, expect_box, expect_fit, expect_region, operands
@@ -199,6 +199,15 @@ COPY_OUT = declare(OpDef("copy_out", _infer_copy, None, _copy_out, _COPY_ATTRS, 
 
 def swapped(shape: Shape, does: object = True) -> Shape:
     return (*shape[:-2], shape[-1], shape[-2]) if does else shape
+
+
+def inner_extent(gemm: Op) -> int:
+    return gemm.args[1].shape[-2 if "transpose_a" in gemm.attrs else -1]
+
+
+def depth_of(gemm: Op) -> Box:
+    """The span of the inner axis that is summed over, as a box of one axis."""
+    return gemm.box("depth", (inner_extent(gemm),))
 
 
 def _infer_gemm(op: Op) -> list[Type]:

@@ -83,6 +83,7 @@ FOR = declare(OpDef("for", _infer_for, execute=_for, attrs=_FOR_ATTRS))
 IF = declare(OpDef("if", _infer_if, execute=lambda m, op: m.run(op.regions[0 if m[op.args[0]] else 1], [])))
 # The first region yields a condition and the values that go to the second region, or out of the loop.
 WHILE = declare(OpDef("while", _infer_while, execute=_while, attrs={"never_waits": bool}))
+CONTROL = (IF, FOR, WHILE)
 # How many trips a loop has made when its counter has this value.
 TRIP = declare(OpDef("trip", _infer_trip, _trip))
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from bevel.analysis.intervals import LaunchIntervals
+from bevel.analysis.masks import walked_axes
 from bevel.analysis.ranges import Ranges
 from bevel.analysis.scopes import Scopes
 from bevel.ir import ops
@@ -47,7 +48,7 @@ class _Opener(Rewriter):
         return []
 
     def is_one_copy(self, op: Op) -> bool:
-        walked = [axis for axis, extent in enumerate(op.shape) if extent != 1]
+        walked = walked_axes(op.shape)
         strides, size = op.many("strides"), op.args[0].dtype.size
         if not (walked and strides and is_const(strides[walked[-1]], 1) and can_pad_with(op.many("fill"))):
             return False

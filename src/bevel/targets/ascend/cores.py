@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from bevel.analysis.run_ahead import CONTROL
 from bevel.ir import ops
 from bevel.ir.nodes import FALSE, TRUE, Op, Value, const
 from bevel.ir.rewrite import Rewriter
@@ -36,7 +35,7 @@ class CoreLowering(Tiles):
         return self.b.get(self.is_empty[sums], [const(0)])
 
     def depth(self, gemm: Op) -> Value:
-        return self[gemm.box("depth", (gemm.args[1].shape["transpose_a" not in gemm.attrs],))[0].hi]
+        return self[ops.depth_of(gemm)[0].hi]
 
     def visit(self, op: Op) -> Sequence[Value]:
         b, filled, copied = self.b, as_fill(op), as_copy(op)
@@ -62,7 +61,7 @@ class CoreLowering(Tiles):
             is_empty = b(ops.SELECT, b(ops.LT, 0, self.depth(op)), FALSE, self.emptiness(op.args[0]))
             b.put(self.is_empty[op.args[0]], [const(0)], is_empty)
         else:
-            return self.copy(op) if op.is_pure or op.kind in CONTROL else self.statement(op)
+            return self.copy(op) if op.is_pure or op.kind in ops.CONTROL else self.statement(op)
         return []
 
     def multiply(self, gemm: Op) -> None:

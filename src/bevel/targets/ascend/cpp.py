@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import linecache
 import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from bevel.analysis.uses import use_counts
 from bevel.errors import Location, printable
 from bevel.ir import ops
 from bevel.ir.nodes import Kernel, Op, Region, Value, is_const
@@ -20,7 +20,7 @@ from bevel.targets.ascend.isa import TABLE
 from bevel.targets.ascend.machine import SCOPES, chip_of
 from bevel.targets.ascend.tiles import element_name
 from bevel.targets.cpp import scalars
-from bevel.targets.cpp.scalars import extended, type_name, unsigned
+from bevel.targets.cpp.scalars import extended, string, type_name, unsigned
 from bevel.targets.cpp.statements import Printer, identifier
 
 _LONGEST_INLINE = 44  # characters
@@ -53,16 +53,10 @@ def parameters_of(kernel: Kernel) -> dict[int, Parameter]:
     return found
 
 
-def _string(text: str) -> str:
-    plain = (chr(x) if 32 <= x < 127 and chr(x) not in '"\\?' else f"\\{x:03o}" for x in text.encode(errors="replace"))
-    return f'"{"".join(plain)}"'
-
-
 def _used_once(top: Region) -> Iterator[Value]:
     """By a later op of their own region that has no region itself, so that no variable changes in between."""
-    regions = [top, *(region for op in top.walk() for region in op.regions)]
-    uses = Counter([*(x for op in top.walk() for x in op.operands), *(x for region in regions for x in region.yields)])
-    for region in regions:
+    uses = use_counts(top)
+    for region in top.walk_regions():
         own = {x for op in region.ops for x in op.results}
         yield from (x for op in region.ops if not op.regions for x in op.operands if x in own and uses[x] == 1)
 
@@ -131,7 +125,7 @@ def _cast(x: str, source: DType, to: DType, is_unsigned: bool) -> str:
         return f"{x} < 0 ? 2 * ({name})(i64)((u64){x} >> 1 | ({x} & 1)) : ({name}){x}"
     if to.is_float:
         return f"({name})(i64){extended(x, source, is_unsigned)}" if source.is_int else f"({name}){x}"
-    low, high = (0, (1 << to.bits) - 1) if is_unsigned else to.limits
+    low, high = to.limits_as(is_unsigned)
     whole = f"{x} < 0x1p63f ? (i64){x} : (i64)({x} - 0x1p64f)" if high > I64.limits[1] else f"(i64){x}"
     return f"{x} != {x} ? 0 : {x} <= {low}.0f ? (i64){low % 2**64}ull : {x} >= {high + 1}.0f ? (i64){high}ull : {whole}"
 
@@ -144,7 +138,7 @@ class HostPrinter(_Scalars):
         return f"(float){parameter.name}" if parameter.dtype is F32 else parameter.name
 
     def on_require(self, op: Op, args: list[str]) -> None:
-        self.say(f"if (!{args[0]}) return {_string('this launch breaks the assumption ' + op.attrs['assumption'])};")
+        self.say(f"if (!{args[0]}) return {string('this launch breaks the assumption ' + op.attrs['assumption'])};")
 
 
 class DevicePrinter(_Scalars):
@@ -251,7 +245,7 @@ class DevicePrinter(_Scalars):
     def report(self, op: Op, form: str, *values: str) -> None:
         lane = op.many("lane")
         where = "pid (%d, %d, %d) " + f"idx ({', '.join(['%d'] * len(lane))})" * bool(lane)
-        fields = [*self.each(op.many("program") + lane), _string(op.attrs["text"]), *values]
+        fields = [*self.each(op.many("program") + lane), string(op.attrs["text"]), *values]
         self.say(f'AscendC::printf("{where}{form}\\n", {", ".join(fields)});')
 
     def on_print(self, op: Op, args: list[str]) -> None:

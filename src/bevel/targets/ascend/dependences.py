@@ -47,10 +47,6 @@ def decoded(instruction: Op) -> Decoded:
     return TABLE[instruction.attrs["name"]].issue, fields, instruction.attrs.get("mode", ())
 
 
-def size_of(buffer: Value) -> int:
-    return buffer.type.lanes * buffer.dtype.size
-
-
 def versions_of(buffer: Value) -> int:
     return int(buffer.op.attrs.get("versions", 1)) if buffer.op else 1
 
@@ -128,4 +124,4 @@ def _pages(access: Access) -> list[Hashable]:
 
 def _span(buffer: Value) -> range:
     start = buffer.op.attrs.get("offset") if buffer.op else None
-    return range(0) if start is None else range(start, start + size_of(buffer) * versions_of(buffer))
+    return range(0) if start is None else range(start, start + buffer.type.size * versions_of(buffer))

@@ -95,7 +95,7 @@ def _estimate(kernel: Kernel, lowering: Lowering, grid: tuple[int, int, int]) ->
     packer = Packer(kernel.attrs["signature"], [param.name or "" for param in lowering.first.params])
     block = bytearray(packer.checked(*grid, lowering.args))
     slots, copies = packer.slots(block), {}
-    if ANYWHERE in storages_of(kernel, slots) or any(op.kind is ops.PRINT for op in kernel.body.walk()):
+    if ANYWHERE in storages_of(kernel, slots) or kernel.body.holds(ops.PRINT):
         return
     for k in pointer_slots(kernel):
         address, start, end = slots[k : k + 3]

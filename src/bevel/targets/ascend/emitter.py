@@ -63,7 +63,7 @@ def emit(kernel: Kernel, stage: str, options: Options) -> str:
 
 
 def _has_workspace(kernel: Kernel) -> bool:
-    return any(op.kind is ops.SCRATCH for op in kernel.body.walk())
+    return kernel.body.holds(ops.SCRATCH)
 
 
 def _listed(items: list[str]) -> str:

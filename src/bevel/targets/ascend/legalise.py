@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from bevel.analysis.footprints import NO_OVERLAP, Footprint, Footprints, do_not_overlap, values_used
+from bevel.analysis.footprints import NO_OVERLAP, Footprints, do_not_overlap, whole_footprint
+from bevel.analysis.uses import use_counts
 from bevel.errors import BevelError
 from bevel.ir import ops
 from bevel.ir.builder import Builder, given
 from bevel.ir.nodes import Kernel, Op, Value
 from bevel.ir.rewrite import Rewriter
-from bevel.ir.types import BF16, F16, F32, F64, I8, I16, I32
+from bevel.ir.types import BF16, F16, F32, F64, I8, I16, I32, INT_OF_WIDTH
 from bevel.passes.programs import loop_over_programs
 from bevel.passes.runner import Options, compiler_pass
 from bevel.runtime.program import refuse_inline_ptx
@@ -24,13 +24,13 @@ DMA_ATOMICS = {"add": "Add", "max": "Max", "min": "Min"}
 @compiler_pass("legalise")
 def bind_a2(kernel: Kernel, options: Options) -> Kernel:
     """Compile for Atlas A2 and A3."""
-    return dataclasses.replace(kernel, attrs={**kernel.attrs, "chip": A2.name})
+    return kernel.with_attrs(chip=A2.name)
 
 
 @compiler_pass("legalise")
 def bind_950(kernel: Kernel, options: Options) -> Kernel:
     """Compile for the Ascend 950."""
-    return dataclasses.replace(kernel, attrs={**kernel.attrs, "chip": A950.name})
+    return kernel.with_attrs(chip=A950.name)
 
 
 @compiler_pass("legalise")
@@ -41,13 +41,6 @@ def check_types(kernel: Kernel, options: Options) -> Kernel:
         if any(value.dtype is F64 for value in (*op.results, *op.operands)):
             raise BevelError("unsupported-dtype", "an Ascend core has no float64", op.loc, "use float32")
     return kernel
-
-
-def whole_footprint(kernel: Kernel) -> Footprint:
-    footprints, whole = Footprints(kernel), Footprint()
-    for op in kernel.body.ops:
-        whole.add(footprints.of(op))
-    return whole
 
 
 @compiler_pass("legalise")
@@ -77,7 +70,7 @@ class ReadOnly:
 
 def atomics_beyond_dma(kernel: Kernel) -> list[Op]:
     """A copy can add to GM or take a maximum or a minimum there, but gives nothing back."""
-    used = {x for op in kernel.body.ops for x in values_used(op)}
+    used = use_counts(kernel.body)
     return [
         op
         for op in kernel.body.walk()
@@ -108,10 +101,7 @@ class _Plain(Rewriter):
         masks = self.each(op.many("mask"))
         (old,) = b.emit(ops.LOAD, [pointer], {"shape": (), "volatile": True}, {"mask": masks})
         if combine == "compare_swap":
-            bits = [
-                b.bitcast(x, {2: I16, 4: I32}.get(x.dtype.size, I8)) if x.dtype.is_float else x
-                for x in (old, values[0])
-            ]
+            bits = [b.bitcast(x, INT_OF_WIDTH[x.dtype.bits]) if x.dtype.is_float else x for x in (old, values[0])]
             masks.append(b(ops.EQ, *bits))
         if values:
             new = b(ops.COMBINERS[combine], old, values[0]) if combine in ops.COMBINERS else values[-1]

@@ -66,7 +66,7 @@ def starts_at_zero(op: Op, name: str = "box", shape: Shape | None = None) -> boo
 def merge_copies(kernel: Kernel, options: Options) -> Kernel:
     """Where a tile is copied to a new buffer and never used again, go on using the old one."""
     heirs: dict[Op, tuple[Value, Value]] = {}
-    for region in (kernel.body, *(region for op in kernel.body.walk() for region in op.regions)):
+    for region in kernel.body.walk_regions():
         heirs |= _last_copies(region)
 
     def merge(r: Rewriter, op: Op) -> Sequence[Value] | None:

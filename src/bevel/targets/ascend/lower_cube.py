@@ -67,7 +67,7 @@ class CubeCore(CoreLowering):
         b, (sums, left, right, _), depth = self.b, gemm.args, self.e(self.depth(gemm))
         dtype, (down, across) = left.dtype, _fractals(sums)
         each, c0 = FRACTAL // dtype.size, BLOCK // dtype.size
-        most, steps = -(-left.shape["transpose_a" not in gemm.attrs] // c0), (depth + (c0 - 1)) / c0
+        most, steps = -(-ops.inner_extent(gemm) // c0), (depth + (c0 - 1)) / c0
         l0a, l0b = (
             Place.of(self.array(dtype, count * most * each, x)) for count, x in ((down, "l0a"), (across, "l0b"))
         )

@@ -37,7 +37,7 @@ class _Splitter(Rewriter):
             return super().inline(region, args)
         self.env.update(zip(region.params, args))
         vector_core = RegisterCore if chip_of(self.kernel).has_registers else _MemoryCore
-        if any(op.kind is ops.GEMM for op in region.walk()):
+        if region.holds(ops.GEMM):
             inboxes = inboxes_of(Tiles(self.kernel, self.b))
             regions = [self.b.region([], lambda: x(self, inboxes).play(region.ops)) for x in (CubeCore, vector_core)]
             self.b.emit(ops.CORES, regions=regions)

@@ -250,7 +250,7 @@ class VectorLoop:
             ones = self.aside(lambda: self.select(x, const(1 if is_unsigned else -1, F16), const(0, F16), F16))
             return self.convert(self.result(I8), ones, "RINT")
         if source is F32 and dtype in (I8, I16):
-            low, high = (0, (1 << dtype.bits) - 1) if is_unsigned else dtype.limits
+            low, high = dtype.limits_as(is_unsigned)
             words = self.convert(self.new(I32), x, "TRUNC")
             return self.from_words(
                 self.binary("Min", words, self.binary("Max", words, words, const(low)), const(high)), dtype

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 from bevel.errors import BevelError
 from bevel.ir import ops
 from bevel.ir.nodes import Kernel
@@ -25,7 +23,7 @@ def make_room(kernel: Kernel, options: Options) -> Kernel:
     if not large or _fits(kernel, options):
         return kernel
     merged = {loop for loop in large if not is_on_cube(loop) and not isinstance(tried(tiles, loop), str)}
-    in_strips = dataclasses.replace(kernel, attrs={**kernel.attrs, "in_strips": True})
+    in_strips = kernel.with_attrs(in_strips=True)
     tries = fused(in_strips, options, lambda loop: loop in merged or None), in_strips
     return next((x for x in tries if _fits(x, options)), kernel)
 

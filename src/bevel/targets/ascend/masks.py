@@ -93,7 +93,7 @@ class _Setter(Rewriter):
             self.state = _left_by(op, needed)
             self.establish(self.state if self.is_lazy else _DEFAULT)
             return []
-        if not self.is_lazy or op.kind not in (ops.IF, ops.FOR, ops.WHILE):
+        if not self.is_lazy or op.kind not in ops.CONTROL:
             return self.copy(op)
         inside = [(state, _left_by(x, state)) for x in with_nested(op) if (state := _needed(x))]
         if not inside:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from bevel.analysis.footprints import with_nested
+from bevel.analysis.uses import is_statement
 from bevel.errors import BevelError
 from bevel.ir import ops
 from bevel.ir.expr import Expr
@@ -17,7 +18,7 @@ from bevel.ir.rewrite import Rewriter, rewrite
 from bevel.ir.types import I32
 from bevel.passes.plan_memory import Slot
 from bevel.passes.runner import Options, compiler_pass
-from bevel.targets.ascend.dependences import core_regions, operands_of, size_of, versions_of
+from bevel.targets.ascend.dependences import core_regions, operands_of, versions_of
 from bevel.targets.ascend.machine import SCOPES, Space, chip_of, rounded_up
 
 _MOST_LISTED = 12
@@ -37,18 +38,18 @@ class Lives:
     def _measure(self, region: Region, clock: int) -> int:
         own = {op.result for op in region.ops if op.kind is ops.ALLOC and op.attrs["scope"] in SCOPES}
         first, times = clock, dict[Op, int]()
-        for top in (op for op in region.ops if not op.is_pure and op.kind is not ops.ALLOC):
+        for top in (op for op in region.ops if is_statement(op)):
             start = clock = times[top] = clock + 1
             for inner in top.regions:
                 clock = self._measure(inner, clock)
             for buffer in (x for op in with_nested(top) for x in op.args if x in own) if own else ():
-                self.slots.setdefault(buffer, Slot(buffer, (1,), size_of(buffer), start, clock)).last = clock
+                self.slots.setdefault(buffer, Slot(buffer, (1,), buffer.type.size, start, clock)).last = clock
         self.whole.update(dict.fromkeys(own, (first, clock)))
         for op, time in times.items():
             result, *sources = [x for x in operands_of(op) if x[2]] if "in_step" in op.attrs else [None]
             if result and result[1] in own and self.slots[result[1]].first == time:
                 like = [x for x in sources if x and x[1] in own and x[2] is result[2] is const(0)]
-                dying = [x for _, x, _ in like if self.slots[x].last == time and size_of(x) == size_of(result[1])]
+                dying = [x for _, x, _ in like if self.slots[x].last == time and x.type.size == result[1].type.size]
                 self.heirs += [
                     (result[1], x) for x in dying if x.dtype.size == result[1].dtype.size and x is not result[1]
                 ]
@@ -59,7 +60,7 @@ class Lives:
         doubled = set(doubled)
         homes = {x: dataclasses.replace(slot) for x, slot in self.slots.items() if x.type.scope == scope}
         for buffer in (x for x in homes if x in doubled):
-            homes[buffer].size, (homes[buffer].first, homes[buffer].last) = 2 * size_of(buffer), self.whole[buffer]
+            homes[buffer].size, (homes[buffer].first, homes[buffer].last) = 2 * buffer.type.size, self.whole[buffer]
         settled = set(doubled)
         for heir, source in sorted(self.heirs, key=lambda pair: self.slots[pair[0]].first):
             if heir in homes and heir not in settled and source not in doubled:
@@ -173,7 +174,7 @@ class _Materialiser(Rewriter):
             return [parity]
         if op.kind is not ops.ALLOC or "offset" not in op.attrs:
             return self.copy(op)
-        address = Expr(b, self[op.one("version") or const(0)]) * size_of(op.result) + op.attrs["offset"]
+        address = Expr(b, self[op.one("version") or const(0)]) * op.result.type.size + op.attrs["offset"]
         return b.emit(
             ops.ALLOC, (), {x: op.attrs[x] for x in ("dtype", "shape", "scope")}, {"address": [address.value]}
         )

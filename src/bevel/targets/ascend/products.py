@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from bevel.analysis.footprints import with_nested
-from bevel.analysis.run_ahead import CONTROL, RunAhead
+from bevel.analysis.run_ahead import RunAhead
 from bevel.analysis.scopes import Scopes
 from bevel.ir import ops
 from bevel.ir.builder import Builder, given
@@ -15,7 +15,7 @@ from bevel.ir.expr import Expr
 from bevel.ir.nodes import FALSE, Box, Const, Kernel, Op, Region, Value, const, is_const
 from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import BF16, F16, F32, I8, I32
-from bevel.passes.copies import fill
+from bevel.passes.copies import cast_into, fill
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.ascend.isa.cube import MOST_ROW_PITCH
 from bevel.targets.ascend.legalise import ReadOnly
@@ -33,7 +33,7 @@ def place_products(kernel: Kernel, options: Options) -> Kernel:
     It loads an operand itself if it can, and otherwise gets it from the vector core. Sums that start from a constant
     and that only products add to stay in L0C until someone reads them. A product that it cannot do becomes loops.
     """
-    return _Placer(kernel, options).run() if any(op.kind is ops.GEMM for op in kernel.body.walk()) else kernel
+    return _Placer(kernel, options).run() if kernel.body.holds(ops.GEMM) else kernel
 
 
 class CubePlan:
@@ -62,7 +62,7 @@ class CubePlan:
 
 def _statements(region: Region) -> Iterable[Op]:
     for op in region.ops:
-        yield from (x for inner in op.regions for x in _statements(inner)) if op.kind in CONTROL else [op]
+        yield from (x for inner in op.regions for x in _statements(inner)) if op.kind in ops.CONTROL else [op]
 
 
 def _needs_turning(gemm: Op, side: int) -> bool:
@@ -142,7 +142,7 @@ class _Placer(Rewriter):
             self.fetched.discard(filled[0])
             self.empty(self.sums[filled[0]])
             return []
-        elif op.kind not in CONTROL and all(x.kind in CONTROL for x in self.plan.ahead.enclosing(op)):
+        elif op.kind not in ops.CONTROL and all(x.kind in ops.CONTROL for x in self.plan.ahead.enclosing(op)):
             is_resident = op in self.on_cube and op.args[0] in self.starts
             read = op.args[1:3] if is_resident else [x for inner in with_nested(op) for x in inner.args]
             for buffer in (x for x in dict.fromkeys(read) if x in self.starts and x not in self.fetched):
@@ -185,7 +185,7 @@ class _Placer(Rewriter):
             return self[old], is_transposed
         tile = self[old]
         if old.dtype.is_float and old.dtype.bits == 8:  # float16 holds them all exactly
-            tile = fill(b, b.alloc(F16, old.shape), lambda at: b.cast(b.get(self[old], at), F16))
+            tile = cast_into(b, b.alloc(F16, old.shape), self[old])
         elif _needs_turning(gemm, side):
             tile = fill(b, b.alloc(old.dtype, old.shape[::-1]), lambda at: b.get(self[old], at[::-1]))
             is_transposed = not is_transposed
@@ -205,11 +205,7 @@ class _Placer(Rewriter):
         """What the zeros beyond the depth add up to. It matters only to the sign of a zero."""
         if "depth" not in gemm.named or gemm.args[0].dtype.is_int:
             return None
-        b, (lo, hi), inner = (
-            self.b,
-            self.each(gemm.many("depth")),
-            gemm.args[1].shape[-2 if _FLAGS[0] in gemm.attrs else -1],
-        )
+        b, (lo, hi), inner = self.b, self.each(gemm.many("depth")), ops.inner_extent(gemm)
         return b(ops.SELECT, b(ops.LT, b(ops.SUB, hi, lo), inner), *(const(x, gemm.args[0].dtype) for x in (0.0, -0.0)))
 
     def on_the_cube(self, gemm: Op) -> None:
@@ -229,7 +225,7 @@ class _Placer(Rewriter):
     def as_loops(self, gemm: Op) -> None:
         b, (out, left, right, addend) = self.b, self.each(gemm.args)
         wide, live = F32 if out.dtype.is_narrow_float else out.dtype, self.box(gemm.box("live"))
-        (depth,) = self.box(gemm.box("depth", (left.shape[-2 if _FLAGS[0] in gemm.attrs else -1],)))
+        (depth,) = self.box(ops.depth_of(gemm))
         total = fill(
             b,
             b.alloc(wide, out.shape),

@@ -11,8 +11,8 @@ from bevel.ir.expr import Expr
 from bevel.ir.nodes import Box, Kernel, Op, Value, box_operands, const, whole_box
 from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import BF16, F16, F32, I32
-from bevel.passes.copies import fill, transpose_as_loop
-from bevel.passes.lanes import edge_tests
+from bevel.passes.copies import cast_into, fill, transpose_as_loop
+from bevel.passes.lanes import edge_tests, inserted, replaced
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.ascend.loops import squeezed
 from bevel.targets.ascend.machine import BLOCK
@@ -61,9 +61,9 @@ class _Opener(Rewriter):
             self.by_vectors(op, *self.each(op.args))
         else:
             b, (out, source), live = self.b, self.each(op.args), self.box(op.box("live"))
-            wide = fill(b, b.alloc(F32, source.shape), lambda at: b.cast(b.get(source, at), F32))
+            wide = cast_into(b, b.alloc(F32, source.shape), source)
             self.by_vectors(op, total := b.alloc(F32, out.shape), wide)
-            fill(b, out, lambda at: b.cast(b.get(total, at), out.dtype), live)
+            cast_into(b, out, total, live)
         return []
 
     def by_vectors(self, op: Op, out: Value, source: Value) -> None:
@@ -73,10 +73,10 @@ class _Opener(Rewriter):
             whole, span, nothing = span, span._replace(lo=const(0)), ops.identity(combine, F32)
             old, source = source, b.alloc(F32, source.shape)
             fill(b, source, lambda at: b(ops.SELECT, b(ops.LE, whole.lo, at[axis]), b.get(old, at), nothing))
-        visited = (*live[:axis], span, *live[axis:])
+        visited = inserted(live, axis, span)
 
         def reduce(target: Value, tile: Value, name: str) -> Value:
-            box = (*whole_box(tile.shape)[:axis], span, *whole_box(tile.shape)[axis + 1 :])
+            box = replaced(whole_box(tile.shape), axis, span)
             named = {"box": box_operands(box, tile.shape), "live": box_operands(live, out.shape)}
             b.emit(op.kind, [target, tile], {**op.attrs, "combine": name}, named)
             return target
@@ -117,7 +117,7 @@ class _Opener(Rewriter):
         """A scan in which each lane takes in the one 1, 2, 4... places before it."""
         b, axis, combine, (out, source) = self.b, op.attrs["axis"], op.attrs["combine"], self.each(op.args)
         shape, live, box = source.shape, self.box(op.box("live")), self.box(op.box("box", source.shape))
-        visited, last = (*live[:axis], whole_box(shape)[axis], *live[axis + 1 :]), shape[axis] - 1
+        visited, last = replaced(live, axis, whole_box(shape)[axis]), shape[axis] - 1
 
         def first(at: tuple[Value, ...]) -> Value:
             takes_part = b.all(edge_tests(b, box, whole_box(shape), at))
@@ -126,13 +126,13 @@ class _Opener(Rewriter):
         def step(at: tuple[Value, ...], totals: Value, distance: int) -> Value:
             wanted, own = Expr(b, at[axis]) + (distance if "reverse" in op.attrs else -distance), b.get(totals, at)
             found = wanted.min(last) if "reverse" in op.attrs else wanted.max(0)
-            earlier = b.get(totals, [*at[:axis], found.value, *at[axis + 1 :]])
+            earlier = b.get(totals, replaced(at, axis, found.value))
             return b(ops.SELECT, found.eq(wanted).value, b(ops.COMBINERS[combine], earlier, own), own)
 
         totals = fill(b, b.alloc(F32, shape), first, visited)
         for power in range(last.bit_length()):
             totals = fill(b, b.alloc(F32, shape), functools.partial(step, totals=totals, distance=1 << power), visited)
-        fill(b, out, lambda at: b.cast(b.get(totals, at), out.dtype), visited)
+        cast_into(b, out, totals, visited)
 
     def lane_by_lane(self, op: Op) -> None:
         b, axis, scans = self.b, op.attrs["axis"], op.kind is ops.SCAN_INTO

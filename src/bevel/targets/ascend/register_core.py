@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from bevel.analysis.footprints import with_nested
+from bevel.analysis.uses import is_statement, users_of_buffers
 from bevel.ir import ops
 from bevel.ir.nodes import Kernel, Op, Value
 from bevel.ir.rewrite import Rewriter
@@ -47,23 +47,19 @@ def fuse_vector_loops(kernel: Kernel, options: Options) -> Kernel:
 class RegisterCore(VectorCore):
     def __init__(self, outer: Rewriter, inboxes: Mapping[DType, Value]) -> None:
         super().__init__(outer, inboxes)
-        everything = list(self.kernel.body.walk())
-        self.users = defaultdict[Value, list[Op]](list)
-        for op in everything:
-            for buffer in (x for x in op.args if x.type.scope):
-                self.users[buffer].append(op)
+        self.users = users_of_buffers(self.kernel)
         self.following: dict[Op, Sequence[Op]] = {}  # the statements after each loop, in its region
         self.fused: set[Op] = set()
         self.frees_inbox: Op | None = None
-        if any(x.dtype in (F16, BF16) for op in everything for x in op.results):
+        if any(x.dtype in (F16, BF16) for op in self.kernel.body.walk() for x in op.results):
             issue(self.b, "KeepInfinities", 1)
 
     def visit_all(self, sequence: Iterable[Op]) -> None:
         work = list(sequence)
-        statements = [op for op in work if not op.is_pure and op.kind is not ops.ALLOC]
+        statements = [op for op in work if is_statement(op)]
         self.following |= {op: statements[k + 1 :] for k, op in enumerate(statements) if op.kind is ops.PARALLEL}
         for op in work:
-            if op.kind is ops.ALLOC or op.is_pure or op not in self.fused:
+            if not is_statement(op) or op not in self.fused:
                 super().visit_all([op])
             if op is self.frees_inbox:
                 self.ends["l0c"].signal()

@@ -168,7 +168,7 @@ class Registers:
         if source in (I8, I16) and to is F32:
             return self.cast(self.cast(x, source, I32, is_unsigned), I32, F32)
         if source is F32 and to in (I8, I16):
-            low, high = (0, (1 << to.bits) - 1) if is_unsigned else to.limits
+            low, high = to.limits_as(is_unsigned)
             above = self.apply("Max", "int32_t", self.cast(x, F32, I32), const(low))
             return self.apply("Min", "int32_t", above, const(high))
         if is_unsigned or (source, to) not in _CONVERTED:

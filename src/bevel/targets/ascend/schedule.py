@@ -12,11 +12,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from bevel.analysis.footprints import values_used, with_nested
+from bevel.analysis.uses import is_statement
 from bevel.ir import ops
 from bevel.ir.nodes import Kernel, Op, Region, Value
 from bevel.ir.rewrite import Rewriter, rewrite
 from bevel.passes.runner import Options, compiler_pass
-from bevel.targets.ascend.dependences import Dependences, Timeline, size_of
+from bevel.targets.ascend.dependences import Dependences, Timeline
 from bevel.targets.ascend.isa import TABLE
 from bevel.targets.ascend.machine import REPEAT, SCOPES, Pipe
 from bevel.targets.ascend.memory import Lives
@@ -51,7 +52,7 @@ def _cycles(op: Op) -> int:
         )
     if op.kind is not ops.INSTRUCTION:
         return 1
-    cost, size = TABLE[op.attrs["name"]].cost, max((size_of(x) for x in op.args if x.type.scope), default=0)
+    cost, size = TABLE[op.attrs["name"]].cost, max((x.type.size for x in op.args if x.type.scope), default=0)
     return 1 + int(cost.head + cost.tail + cost.cycles * size / REPEAT if cost.cycles else size / _BYTES_PER_CYCLE)
 
 
@@ -65,7 +66,7 @@ def tasks_of(region: Region, dependences: Dependences) -> list[Task]:
     last_fixed, last_fence = frozenset[int](), frozenset[int]()
     for op in region.ops:
         after = frozenset[int]().union(*(makers.get(x, ()) for x in values_used(op)))
-        if op.is_pure or op.kind is ops.ALLOC:
+        if not is_statement(op):
             makers.update(dict.fromkeys(op.results, after))
             continue
         mine, me = dependences[op], frozenset([len(tasks)])
@@ -144,7 +145,7 @@ def auto_schedule(kernel: Kernel, options: Options) -> Kernel:
     reordered = _Reorderer(kernel).run()
     # Early loads live longer, so the new order is kept only if it costs no versions.
     plans = [(x, _versions(x)) for x in (reordered, kernel)]
-    kernel, doubled = max(plans, key=lambda plan: -1 if plan[1] is None else sum(map(size_of, plan[1])))
+    kernel, doubled = max(plans, key=lambda plan: -1 if plan[1] is None else sum(x.type.size for x in plan[1]))
 
     def mark(r: Rewriter, op: Op) -> Sequence[Value] | None:
         return (
@@ -162,7 +163,7 @@ class _Reorderer(Rewriter):
         self.dependences = Dependences(kernel)
 
     def inline(self, region: Region, args: Sequence[Value]) -> list[Value]:
-        statements = [op for op in region.ops if not op.is_pure and op.kind is not ops.ALLOC]
+        statements = [op for op in region.ops if is_statement(op)]
         has_copies = any(
             self.dependences[op] and all(x.pipe in _COPYING for x in self.dependences[op]) for op in statements
         )
@@ -170,7 +171,7 @@ class _Reorderer(Rewriter):
             return super().inline(region, args)
         self.env.update(zip(region.params, args))
         tasks = tasks_of(region, self.dependences)
-        waiting: dict[Op | None, int] = {op: k for k, op in enumerate(region.ops) if op.is_pure or op.kind is ops.ALLOC}
+        waiting: dict[Op | None, int] = {op: k for k, op in enumerate(region.ops) if not is_statement(op)}
         for k in z3_schedule(tasks):
             needed, first = values_used(tasks[k].op), dict[int, Op]()
             while needed:
@@ -192,7 +193,7 @@ def _candidates(region: Region, dependences: Dependences, depth: int) -> dict[Va
     is_loop_body = bool(region.params) and region.params[0].owner is not None and region.params[0].owner.kind is ops.FOR
     for buffer in (op.result for op in region.ops if op.kind is ops.ALLOC and is_loop_body):
         if pipes[buffer] & _COPYING and len(pipes[buffer] - {Pipe.S}) > 1:
-            found[buffer] = size_of(buffer) * _GUESSED_TRIPS**depth * (2 if Pipe.MTE2 in pipes[buffer] else 1)
+            found[buffer] = buffer.type.size * _GUESSED_TRIPS**depth * (2 if Pipe.MTE2 in pipes[buffer] else 1)
     return found
 
 
@@ -234,7 +235,7 @@ def _knapsack(lives: Lives, scope: str, worth: dict[Value, int]) -> list[Value]:
     for time in sorted(change):  # of the moments at which second versions cost the same, only the fullest matters
         load += change[time]
         costs = tuple(
-            (x, size_of(x) * (1 if lives.slots[x].first <= time <= lives.slots[x].last else 2))
+            (x, x.type.size * (1 if lives.slots[x].first <= time <= lives.slots[x].last else 2))
             for x in chosen
             if lives.whole[x][0] <= time <= lives.whole[x][1]
         )

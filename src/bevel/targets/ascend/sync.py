@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from bevel.analysis.uses import is_statement
 from bevel.ir import ops
 from bevel.ir.expr import Expr
 from bevel.ir.nodes import Kernel, Op, Region, Value, const
@@ -38,7 +39,7 @@ def insert_sync(kernel: Kernel, options: Options) -> Kernel:
 
 
 def _statements(region: Region) -> list[Op]:
-    return [op for op in region.ops if not op.is_pure and op.kind is not ops.ALLOC]
+    return [op for op in region.ops if is_statement(op)]
 
 
 class _Planner:

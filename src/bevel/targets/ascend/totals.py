@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 
+from bevel.analysis.uses import use_counts
 from bevel.ir import ops
 from bevel.ir.nodes import Const, Kernel, Op, Value
 from bevel.ir.rewrite import Rewriter, flows_into, rewrite
@@ -14,8 +14,7 @@ from bevel.passes.runner import Options, compiler_pass
 @compiler_pass("layout", optional=True)
 def fold_totals(kernel: Kernel, options: Options) -> Kernel:
     """Make `total + dot(a, b)` into `dot(a, b, total)`, if the total starts at zero and only products add to it."""
-    regions = [kernel.body, *(region for op in kernel.body.walk() for region in op.regions)]
-    uses = Counter(x for region in regions for x in (*region.yields, *(y for op in region.ops for y in op.operands)))
+    regions, uses = kernel.body.walk_regions(), use_counts(kernel.body)
     steps: dict[Op, tuple[Value, Op]] = {}  # an add's total and its product
     for region in regions:
         fresh = {op.result: op for op in region.ops if op.kind is ops.DOT and _is_zero(op.args[2])}

@@ -11,6 +11,7 @@ from bevel.ir.builder import Builder, given
 from bevel.ir.expr import Expr
 from bevel.ir.nodes import Const, Op, Value, const
 from bevel.ir.types import F32, I1, I8, I32, I64, Type
+from bevel.passes.lanes import inserted
 from bevel.targets.ascend.broadcasts import NotForVectors
 from bevel.targets.ascend.loops import is_in_step, squeezed, walked_indices
 from bevel.targets.ascend.lower_vectors import why_not
@@ -96,7 +97,7 @@ class Reduction(NamedTuple):
 def loop_for(reduce: Op) -> Op:
     """One that only reads what is reduced."""
     b, source, axis, live = Builder(optimise=False), reduce.args[1], reduce.attrs["axis"], reduce.box("live")
-    box = (*live[:axis], reduce.box("box", source.shape)[axis], *live[axis:])
+    box = inserted(live, axis, reduce.box("box", source.shape)[axis])
     return b.region([], lambda: b.parallel(source.shape, box, lambda at: b.get(source, at))).ops[0]
 
 

@@ -37,15 +37,17 @@ def literal(value: Const) -> str:
     return f"({type_name(dtype)}){value.bits:#x}ull"
 
 
+def string(text: str) -> str:
+    """A literal. Octal escapes end after three digits, so nothing that follows can extend one."""
+    plain = (chr(x) if 32 <= x < 127 and chr(x) not in '"\\?' else f"\\{x:03o}" for x in text.encode(errors="replace"))
+    return f'"{"".join(plain)}"'
+
+
 def unsigned(x: str, dtype: DType) -> str:
     """Widened to at least 32 bits, since C++ would otherwise make a signed integer of it."""
-    return (
-        f"(u32){x}"
-        if dtype is I1 or dtype.bits == 32
-        else f"(u64){x}"
-        if dtype.bits == 64
-        else f"(u32)(u{dtype.bits}){x}"
-    )
+    if dtype.bits == 64:
+        return f"(u64){x}"
+    return f"(u32){x}" if dtype is I1 or dtype.bits == 32 else f"(u32)(u{dtype.bits}){x}"
 
 
 def expression(op: Op, args: Sequence[str], never_wraps: bool, result_type: str) -> str:

@@ -29,7 +29,7 @@ def _first_index(op: Op) -> int:
 
 
 def _strides(op: Op) -> dict[Value, int]:
-    buffer, indices = op.args[0], op.args[_first_index(op) :]
+    buffer, indices = op.args[0], ops.element_indices(op)
     pitch = buffer.op.attrs.get("pitch") if buffer.op else None
     strides: dict[Value, int] = {}
     for index, stride in zip(indices, row_major_strides(buffer.shape, pitch) if len(indices) > 1 else (1,)):

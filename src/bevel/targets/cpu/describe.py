@@ -9,15 +9,8 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from bevel.analysis.source_terms import (
-    GLOBAL_ACCESSES,
-    Terms,
-    access_phrase,
-    always_wraps,
-    ancestry,
-    base_name,
-    pointer_of,
-)
+from bevel.analysis.footprints import pointer_of
+from bevel.analysis.source_terms import GLOBAL_ACCESSES, Terms, access_phrase, always_wraps, ancestry, base_name
 from bevel.errors import Location
 from bevel.ir import ops
 from bevel.ir.nodes import Const, Kernel, Op

@@ -176,7 +176,7 @@ class Arithmetic:
             return f.convert(
                 ("uitofp" if unsigned else "sitofp") if source.is_int else "fpext" if widens else "fptrunc", x, ty
             )
-        low, high = (0, (1 << to.bits) - 1) if unsigned else to.limits
+        low, high = to.limits_as(unsigned)
         top = float(numerics.from_number(high + 1, F32))
         inside = f.binary("and", f.binary("fcmp ogt", x, low), f.binary("fcmp olt", x, top))
         whole = f.convert("fptoui" if unsigned else "fptosi", f.select(inside, x, x.ty.number(0)), ty)

@@ -1,16 +1,13 @@
-"""Loops over boxes, and the tuples of indices that they make."""
+"""Serial loops over boxes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from bevel.ir import ops
 from bevel.ir.builder import Builder
 from bevel.ir.nodes import Box, Value
 from bevel.ir.types import I64
-
-T = TypeVar("T")
 
 
 def blocks(b: Builder, box: Box, steps: Sequence[int], body: Callable[[list[Value]], object]) -> None:
@@ -25,11 +22,3 @@ def blocks(b: Builder, box: Box, steps: Sequence[int], body: Callable[[list[Valu
         b.loop(b.cast(start, I64), b.cast(hi, I64), step, lambda index: nest([*indices, index]))
 
     nest([])
-
-
-def inserted(items: Sequence[T], axis: int, item: T) -> tuple[T, ...]:
-    return (*items[:axis], item, *items[axis:])
-
-
-def replaced(items: Sequence[T], axis: int, item: T) -> tuple[T, ...]:
-    return (*items[:axis], item, *items[axis + 1 :])

@@ -110,9 +110,9 @@ class Function:
         first = self.let(ty, f"insertelement {ty} poison, {x}, i32 0")
         return self.let(ty, f"shufflevector {first}, {ty} poison, <{lanes} x i32> zeroinitializer")
 
-    def call(self, ty: Ty, name: str, *args: Reg, flags: str = "") -> Reg:
+    def call(self, ty: Ty, name: str, *args: Reg) -> Reg:
         self.declarations.setdefault(name, f"declare {ty} @{name}({', '.join(str(arg.ty) for arg in args)})")
-        instruction = f"call {flags}{ty} @{name}({', '.join(map(str, args))})"
+        instruction = f"call {ty} @{name}({', '.join(map(str, args))})"
         if ty == VOID:
             self.do(instruction)
             return Reg(ty, "")

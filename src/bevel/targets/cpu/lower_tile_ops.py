@@ -9,8 +9,8 @@ from bevel.ir.nodes import Kernel, Op, Span, Value, const, whole_box
 from bevel.ir.rewrite import Rewriter, rewrite
 from bevel.ir.types import I64
 from bevel.passes.copies import copy_as_loop
+from bevel.passes.lanes import inserted, replaced
 from bevel.passes.runner import Options, compiler_pass
-from bevel.targets.cpu.indexing import inserted, replaced
 from bevel.targets.cpu.machine import cpu_named
 from bevel.targets.cpu.matrix_ops import lower_gemm, lower_transpose, operands_read_in_place
 from bevel.targets.cpu.scans import lower_scan

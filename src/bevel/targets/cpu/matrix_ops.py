@@ -32,7 +32,7 @@ def operands_read_in_place(kernel: Kernel) -> dict[Value, Op]:
     """Left operands that need no buffer, each with its copy. The micro-kernel takes them one element at a time."""
     uses = Counter(arg for op in kernel.body.walk() for arg in op.args if arg.type.scope)
     found = {}
-    for region in (kernel.body, *(region for op in kernel.body.walk() for region in op.regions)):
+    for region in kernel.body.walk_regions():
         copies: dict[Value, Op] = {}  # those whose source nothing has written since
         for op in region.ops:
             if op.kind is ops.COPY_IN and uses[op.args[0]] == 2:
@@ -48,7 +48,7 @@ def _can_stand_for(copy: Op, gemm: Op) -> bool:
     strides = copy.many("strides")
     if len(strides) != 2 or not is_const(strides[1], 1) or copy.many("mask") or "transpose_a" in gemm.attrs:
         return False
-    needed = gemm.box("live")[0], *gemm.box("depth", copy.shape[1:])
+    needed = gemm.box("live")[0], *ops.depth_of(gemm)
     return all(span in (wanted, whole) for span, wanted, whole in zip(copy.box(), needed, whole_box(copy.shape)))
 
 
@@ -56,8 +56,7 @@ def lower_gemm(r: Rewriter, op: Op, cpu: Cpu, upcoming: Sequence[Op], skipped_co
     """Each block of the result prefetches its share of the `upcoming` tiles."""
     b, (out, left, right, addend) = r.b, r.each(op.args)
     *batch, rows, columns = r.box(op.box("live"))
-    inner = right.shape[-2]
-    (depth,) = r.box(op.box("depth", (inner,)))
+    inner, (depth,) = ops.inner_extent(op), r.box(ops.depth_of(op))
     height, vectors, lanes = register_block(cpu, out.shape[-2], out.shape[-1], out.dtype.size)
     height, is_paired = min(height, 2) if "seldom" in op.attrs else height, "paired" in op.attrs
     # The products that `depth` leaves out are zeros, which change an addend of -0.0 and nothing else.

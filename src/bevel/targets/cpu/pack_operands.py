@@ -12,9 +12,9 @@ from bevel.ir.expr import Expr
 from bevel.ir.nodes import Box, Kernel, Op, Span, Value, box_operands, const, whole_box
 from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import BF16, F32, I8, I16, I32, I64, DType
-from bevel.passes.copies import fill
+from bevel.passes.copies import cast_into, fill
+from bevel.passes.lanes import replaced
 from bevel.passes.runner import Options, compiler_pass
-from bevel.targets.cpu.indexing import replaced
 from bevel.targets.cpu.machine import CACHE_LINE, Cpu, cpu_named
 
 _SMALLEST_PAIRED = 32**3  # products; for fewer, packing pairs costs what it saves
@@ -29,7 +29,7 @@ def pack_dot_operands(kernel: Kernel, options: Options) -> Kernel:
     Rows a power of two apart would compete for a few cache sets; one line of padding spreads them over all. Where the
     processor multiplies int8 or bfloat16 two at a time, the operands become words that hold a pair each.
     """
-    has_gemm = any(op.kind is ops.GEMM for op in kernel.body.walk())
+    has_gemm = kernel.body.holds(ops.GEMM)
     return _Packer(kernel, cpu_named(options.arch)).run() if has_gemm else kernel
 
 
@@ -40,7 +40,7 @@ def is_indexed_flat(op: Op) -> bool:
 
 def _can_pair(gemm: Op, cpu: Cpu) -> bool:
     out, left, right, _ = gemm.args
-    inner = left.shape[-2 if "transpose_a" in gemm.attrs else -1]
+    inner = ops.inner_extent(gemm)
     has_instruction = {(BF16, F32): cpu.has_avx512 and "avx512bf16" in cpu.features, (I8, I32): cpu.is_x86}
     fits = inner % 2 == 0 and out.shape[-1] % 4 == 0 and math.prod(out.shape[-2:]) * inner >= _SMALLEST_PAIRED
     return fits and left.dtype is right.dtype and has_instruction.get((left.dtype, out.dtype), False)
@@ -72,7 +72,7 @@ class _Packer(Rewriter):
             return self.copy(op)
         out, left, right, _ = self.each(op.args)
         *batch, rows, columns = self.box(op.box("live"))
-        (depth,) = self.box(op.box("depth", (left.shape[-2 if "transpose_a" in op.attrs else -1],)))
+        (depth,) = self.box(ops.depth_of(op))
 
         def operand(buffer: Value, other: Span, is_depth_last: bool) -> _Operand:
             box = (*batch, other, depth) if is_depth_last else (*batch, depth, other)
@@ -114,7 +114,7 @@ class _Packer(Rewriter):
         if source.dtype is dtype:
             return operand
         packed = self.padded_buffer(dtype=dtype, shape=source.shape)
-        return operand._replace(buffer=fill(b, packed, lambda at: b.cast(b.get(source, at), dtype), operand.box))
+        return operand._replace(buffer=cast_into(b, packed, source, operand.box))
 
     def paired(self, operand: _Operand, least: Value | None = None) -> _Operand:
         """Word k holds element k of each half of the depth. `least` gathers the smallest magnitudes above zero."""

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from bevel.ir import ops
 from bevel.ir.nodes import Op, Value, const
 from bevel.ir.rewrite import Rewriter
-from bevel.targets.cpu.indexing import blocks, inserted
+from bevel.passes.lanes import inserted
+from bevel.targets.cpu.indexing import blocks
 from bevel.targets.cpu.machine import Cpu
 from bevel.targets.cpu.vectors import shuffled
 

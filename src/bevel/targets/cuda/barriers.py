@@ -51,7 +51,7 @@ def insert_barriers(kernel: Kernel, options: Options) -> Kernel:
 
 def _bytes(buffer: Value) -> range:
     assert buffer.op is not None
-    return range(buffer.op.attrs["offset"], buffer.op.attrs["offset"] + buffer.type.lanes * buffer.dtype.size)
+    return range(buffer.op.attrs["offset"], buffer.op.attrs["offset"] + buffer.type.size)
 
 
 class _Inserter(Rewriter):
@@ -129,7 +129,7 @@ class _Inserter(Rewriter):
 
     def is_one_statement(self, op: Op) -> bool:
         """Then one barrier before it serves, and none is needed on each trip or in each arm."""
-        if op.kind not in (ops.IF, ops.FOR, ops.WHILE):
+        if op.kind not in ops.CONTROL:
             return True
         pairs = (
             itertools.combinations(self.units(op), 2)

@@ -9,7 +9,7 @@ from bevel.errors import BevelError
 from bevel.ir import ops
 from bevel.ir.nodes import Op
 from bevel.ir.types import BF16, F16, F32, F64, I1, I8, DType
-from bevel.targets.cpp.scalars import on_integers, type_name, unsigned
+from bevel.targets.cpp.scalars import on_integers, string, type_name, unsigned
 from bevel.targets.cuda.cpp_scalars import on_floats
 
 _MMA = {F16: "m16n8k16.row.col.f32.f16.f16.f32", BF16: "m16n8k16.row.col.f32.bf16.bf16.f32"}
@@ -26,13 +26,6 @@ _REGISTERS = {
     "d": ("double", 64),
 }
 _LETTERS = {16: "h", 32: "r", 64: "l"}
-
-
-def string(text: str) -> str:
-    """A C++ literal. Octal escapes end after three digits, so nothing that follows can extend one."""
-    return (
-        '"' + "".join(chr(c) if 32 <= c < 127 and chr(c) not in '"\\?' else f"\\{c:03o}" for c in text.encode()) + '"'
-    )
 
 
 def volatile(instruction: str, inputs: str = "", outputs: str = "") -> str:

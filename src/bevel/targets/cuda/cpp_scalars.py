@@ -13,7 +13,7 @@ from bevel.targets.cpp.scalars import extended, type_name
 
 
 def declared(type: Type) -> str:
-    return f"Vector<{type.lanes * type.dtype.size}>" if type.shape else type_name(type.dtype)
+    return f"Vector<{type.size}>" if type.shape else type_name(type.dtype)
 
 
 def expression(op: Op, args: Sequence[str], never_wraps: bool, fuses: bool) -> str:

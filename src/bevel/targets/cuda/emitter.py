@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 
+from bevel.analysis.uses import use_counts
 from bevel.ir import ops
 from bevel.ir.nodes import Const, Kernel, Op, Value
 from bevel.ir.types import BF16, F16, I1, DType, Type
-from bevel.passes.host import argument_slot
+from bevel.passes.host import argument_slot, first_slots
 from bevel.passes.runner import Options
 from bevel.targets.cpp.scalars import type_name
 from bevel.targets.cpp.statements import Printer, identifier
@@ -36,7 +37,7 @@ def emit(kernel: Kernel, options: Options) -> Module:
     emitter = _Emitter(kernel, options)
     emitter.region(kernel.body)
     entry = identifier(kernel.name) + "_kernel"
-    count = 3 + sum(3 if dtype.is_pointer else 1 for dtype in kernel.attrs["signature"])
+    count = first_slots(dtype.is_pointer for dtype in kernel.attrs["signature"])[-1]
     fields = "".join(f"  {emitter.slots.get(slot, 'i64')} slot{slot};\n" for slot in range(count))
     reports = f"__device__ u64 {REPORTS}[{1 + MOST_REPORTS * REPORT_FIELDS}];\n\n" * bool(emitter.reports)
     parameters, start = "const Arguments arguments", ["  extern __shared__ __align__(1024) char shared[];"]
@@ -44,7 +45,7 @@ def emit(kernel: Kernel, options: Options) -> Module:
     if maps := sum(op.kind is ops.TENSOR_MAP for op in (kernel.host.ops if kernel.host else ())):
         types += f"struct alignas(64) TensorMaps {{ u64 words[{maps}][16]; }};\n"
         parameters += ", const __grid_constant__ TensorMaps maps"
-    if any(op.kind in (ops.WARP_GROUP_ID, ops.ROLES) for op in kernel.body.walk()):
+    if kernel.body.holds(ops.WARP_GROUP_ID, ops.ROLES):
         start.append(f"  const i32 warp_group = __shfl_sync(~0u, threadIdx.x / {WARP_GROUP}, 0);")
     bounds = f"{block_size(kernel)}{', 1' * ('producers' in kernel.attrs)}"
     cluster = " __cluster_dims__(2, 1, 1)" * ("paired" in kernel.attrs)
@@ -64,7 +65,7 @@ class _Emitter(Printer):
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel)
         self.fuses, self.reports, self.slots = options.fuses_floats, list[Op](), dict[int, str]()
-        self.used = {x for op in kernel.body.walk() for x in (*op.operands, *(y for r in op.regions for y in r.yields))}
+        self.used = use_counts(kernel.body)
         self.separate = separable_arrays(kernel)
 
     def declared(self, type: Type) -> str:
@@ -160,7 +161,7 @@ class _Emitter(Printer):
             self.slots[slot] = name
             self.let(result, f"arguments.slot{slot}")
             return
-        words = f"Vector<{result.type.lanes * result.dtype.size}>"
+        words = f"Vector<{result.type.size}>"
         (fill,) = self.each(op.many("fill")) or [f"{words}{{}}" if op.shape else f"({name})0"]
         if "volatile" in op.attrs:
             self.let(result, f"{self.active(op)} ? *({type_name(op.args[0].dtype)[:-1]} volatile*){args[0]} : {fill}")

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from bevel.analysis.footprints import orders_accesses
 from bevel.ir import ops
 from bevel.ir.builder import Builder
 from bevel.ir.expr import Expr
-from bevel.ir.nodes import Effect, Kernel, Op, Value
+from bevel.ir.nodes import Kernel, Op, Value
 from bevel.ir.rewrite import Rewriter, leaves
 from bevel.ir.types import I32, I64
 from bevel.passes.programs import program_id
@@ -49,8 +50,7 @@ def start_long_programs_first(kernel: Kernel, options: Options) -> Kernel:
     The launch then ends on short programs, and no multiprocessor is left alone with a long one.
     """
     loops = [op for op in kernel.body.ops if op.kind is ops.FOR and any(x.kind is ops.GEMM for x in op.regions[0].ops)]
-    is_ordered = any(Effect.ORDERS in op.effect and op.kind is not ops.REQUIRE for op in kernel.body.ops)
-    if not loops or is_ordered or not _follows_first_axis(loops[-1].args[1]):
+    if not loops or orders_accesses(kernel.body.ops) or not _follows_first_axis(loops[-1].args[1]):
         return kernel
     return _Reorderer(kernel).run()
 

@@ -11,7 +11,7 @@ import numpy as np
 from bevel.ir import numerics, ops
 from bevel.ir.nodes import Const, Kernel, Op, Value
 from bevel.ir.types import I64, Array
-from bevel.passes.host import GRID_SLOTS, POINTER_SLOTS, argument_slot
+from bevel.passes.host import argument_slot, pointer_slots
 from bevel.targets.cuda.hopper.tensor_maps import TensorMap
 
 Numbers = tuple[int, ...]
@@ -63,17 +63,10 @@ def _plain(value: Value, kernel: Kernel, depth: int = 8) -> str | None:
         return repr(value.number) if value.dtype is I64 else None
     if op is not None and op.kind is ops.LOAD:
         slot = argument_slot(op.args[0], kernel)
-        return f"s[{slot}]" if slot in _storage_slots(kernel) else None
+        is_storage = any(slot in (first + 1, first + 2) for first in pointer_slots(kernel))
+        return f"s[{slot}]" if is_storage else None
     sides = [_plain(x, kernel, depth - 1) for x in op.args] if op and op.kind in _SIGNS and depth else [None]
     return None if op is None or None in sides else f"({sides[0]} {_SIGNS[op.kind]} {sides[1]})"
-
-
-def _storage_slots(kernel: Kernel) -> set[int]:
-    found, slot = set[int](), GRID_SLOTS
-    for dtype in kernel.attrs["signature"]:
-        found.update(range(slot + 1, slot + POINTER_SLOTS) if dtype.is_pointer else ())
-        slot += POINTER_SLOTS if dtype.is_pointer else 1
-    return found
 
 
 def _remembered(values: list[Value], finish: Callable[[Numbers], object], kernel: Kernel, scope: dict[str, Any]) -> str:

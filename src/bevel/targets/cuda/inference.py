@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from bevel.analysis.ranges import Ranges
+from bevel.analysis.uses import buffer_statements
 from bevel.ir import ops
 from bevel.ir.builder import given
 from bevel.ir.nodes import Const, Effect, Kernel, Op, Value, const
@@ -40,7 +41,7 @@ def infer_layouts(kernel: Kernel, options: Options) -> Kernel:
 def uses_mma(gemm: Op) -> bool:
     out, a, b, _ = gemm.args
     types = {(F16, F32), (BF16, F32), (I8, I32)} | ({(F32, F32)} if "tf32" in gemm.attrs else set())
-    depth = a.shape[-2 if "transpose_a" in gemm.attrs else -1] * a.dtype.size
+    depth = ops.inner_extent(gemm) * a.dtype.size
     fits = len(out.shape) == 2 and not (out.shape[0] % 16 or out.shape[1] % 8 or depth % MMA_DEPTH_BYTES)
     is_aligned = all(
         isinstance(x, Const) and x.number * a.dtype.size % MMA_DEPTH_BYTES == 0 for x in gemm.many("depth")
@@ -60,20 +61,12 @@ def followed_axes(access: Op, indices: Sequence[Value]) -> Axes | None:
     return axes if is_fixed and is_plain else None
 
 
-def _statements(sequence: Sequence[Op]) -> list[Op]:
-    found = []
-    for op in sequence:
-        is_statement = op.kind is ops.PARALLEL or (any(x.type.scope for x in op.args) and op.kind is not ops.VERSION)
-        found += [op] if is_statement else [inner for region in op.regions for inner in _statements(region.ops)]
-    return found
-
-
 class _Inference:
     """`chosen` holds the layouts of statements and of buffers. A buffer in `shared` has none."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.threads, self.ranges = kernel, kernel.attrs["threads"], Ranges(kernel)
-        self.statements = _statements(kernel.body.ops)
+        self.statements = buffer_statements(kernel.body.ops)
         self.accesses = {op: self._accesses(op) for op in self.statements}
         self.users: dict[Value, list[Op]] = defaultdict(list)
         for op in self.statements:
@@ -298,7 +291,7 @@ class _Converter(Rewriter):
                 op.kind,
                 [out, left, right, out if addend.type.scope else addend],
                 op.attrs,
-                {name: self.each(values) for name, values in op.named.items()},
+                self.named(op),
             )
             self.deliver(out, layout, op.args[0])
             return []

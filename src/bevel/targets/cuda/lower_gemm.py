@@ -23,7 +23,7 @@ def lower_gemm(t: Threads, op: Op) -> None:
 def _by_mma(t: Threads, op: Op) -> None:
     b, (out, left, right, _), layout = t.b, op.args, Layout.of(op.args[0].op)
     rows, columns = layout.local_shape(out.shape)
-    chunk, depth = VECTOR_BYTES // left.dtype.size, left.shape[0 if "transpose_a" in op.attrs else 1]
+    chunk = VECTOR_BYTES // left.dtype.size
     blocks = _RIGHT if out.shape[1] % 16 == 0 else _RIGHT[:2]
 
     def first(axis: int, local: int) -> Expr:
@@ -49,7 +49,7 @@ def _by_mma(t: Threads, op: Op) -> None:
         t.nest([stop - start], lambda local: step(local[0] + start), [2 * chunk])
 
     # An edge tile whose live rows or columns all lie in the warps' first blocks skips the rest.
-    start, stop = (bound.number for bound in op.box("depth", (depth,))[0] if isinstance(bound, Const))
+    start, stop = (bound.number for bound in ops.depth_of(op)[0] if isinstance(bound, Const))
     is_thin = [
         (t.e(hi) <= layout.local_part(axis, least)).value if whole >= 4 * least else FALSE
         for axis, ((_, hi), least, whole) in enumerate(zip(t.box(op.box("live")), (2, len(blocks)), (rows, columns)))
@@ -85,8 +85,7 @@ def _fragment(
 
 def _by_fma(t: Threads, op: Op) -> None:
     b, (out, left, right, _), layout = t.b, op.args, Layout.of(op.args[0].op)
-    inner = left.shape[-2 if "transpose_a" in op.attrs else -1]
-    (depth,) = t.box(op.box("depth", (inner,)))
+    (depth,) = t.box(ops.depth_of(op))
 
     def update(k: Expr, local: list[Expr]) -> None:
         # Padded lanes repeat the last row or column, which is there to be read.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from bevel.analysis.uses import use_counts
 from bevel.ir import ops
 from bevel.ir.nodes import Effect, Kernel, Op, Value, const
 from bevel.passes.runner import Options, compiler_pass
@@ -32,7 +33,7 @@ class _Lowerer(Threads):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.loop: Loop | None = None
-        self.used = {x for op in kernel.body.walk() for x in (*op.operands, *(y for r in op.regions for y in r.yields))}
+        self.used = use_counts(kernel.body)
 
     def visit(self, op: Op) -> Sequence[Value]:
         if self.loop is not None:

@@ -18,10 +18,6 @@ from bevel.targets.cuda.machine import MMA_DEPTH_BYTES, gpu_named
 DEFAULT_STAGES = 3
 
 
-def bytes_of(buffer: Value) -> int:
-    return buffer.type.lanes * buffer.dtype.size
-
-
 def only_loads(top: Op) -> Value | None:
     """The buffer that this statement fills from global memory, if that is all that it does."""
     inside = [op for op in with_nested(top) if not op.is_pure and op.kind not in (ops.IF, ops.PARALLEL, ops.GET)]
@@ -78,8 +74,7 @@ def plan_pipelines(kernel: Kernel, options: Options) -> Kernel:
     """Mark the loads that feed a loop's products, and give the loop as many stages as it asks for and as fit."""
     return (
         _Planner(kernel, gpu_named(options.arch).shared_bytes).run()
-        if any(op.kind is ops.GEMM for op in kernel.body.walk())
-        and not any("bulk" in op.attrs for op in kernel.body.walk())
+        if kernel.body.holds(ops.GEMM) and not any("bulk" in op.attrs for op in kernel.body.walk())
         else kernel
     )
 
@@ -104,8 +99,8 @@ class _Planner(Rewriter):
             for x in gemm.args[1:3]
             if x in loaded or x is gemm.args[2]
         }
-        fitting = (self.room - sum(map(bytes_of, others - set(producers.values())))) // max(
-            sum(map(bytes_of, producers.values())), 1
+        fitting = (self.room - sum(x.type.size for x in others - set(producers.values()))) // max(
+            sum(x.type.size for x in producers.values()), 1
         )
         stages = min(op.attrs.get("stages") or self.kernel.attrs.get("stages", DEFAULT_STAGES), fitting)
         is_pipelined = producers and stages > 1
@@ -174,15 +169,16 @@ class _Injector(Rewriter):
 
     def around_first_product(self, body: list[Op], start_loads: Callable[[], None]) -> None:
         """The loads start partway through it. Right after the barrier, they would keep all warps from multiplying."""
-        position = next((k for k, op in enumerate(body) if op.kind is ops.GEMM), None)
-        gemm = None if position is None else body[position]
-        inner = gemm.args[1].shape[-2 if "transpose_a" in gemm.attrs else -1] if gemm else 0
-        step = MMA_DEPTH_BYTES // gemm.args[1].dtype.size if gemm else 1
-        if position is not None and gemm is not None and "wgmma" in gemm.attrs:  # it is still in flight then
+        gemm = next((op for op in body if op.kind is ops.GEMM), None)
+        if gemm is None:
+            start_loads()
+            return self.visit_all(body)
+        position, inner, step = body.index(gemm), ops.inner_extent(gemm), MMA_DEPTH_BYTES // gemm.args[1].dtype.size
+        if "wgmma" in gemm.attrs:  # it is still in flight then
             self.visit_all(body[: position + 1])
             start_loads()
             return self.visit_all(body[position + 1 :])
-        if position is None or gemm is None or inner < 2 * step or gemm.many("depth") or not self.is_ready(gemm):
+        if inner < 2 * step or gemm.many("depth") or not self.is_ready(gemm):
             start_loads()
             return self.visit_all(body)
         middle = const(max(inner // 4 // step, 1) * step)

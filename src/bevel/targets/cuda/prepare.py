@@ -12,7 +12,7 @@ from bevel.ir.folding import unbroadcast
 from bevel.ir.nodes import Kernel, Op, Value, const
 from bevel.ir.rewrite import Rewriter, rewrite
 from bevel.ir.types import F16, F32, Shape
-from bevel.passes.copies import copy_as_loop, fill, transpose_as_loop
+from bevel.passes.copies import cast_into, copy_as_loop, fill, transpose_as_loop
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.cuda.layouts import bits_for
 from bevel.targets.cuda.machine import MOST_SUMS_PER_THREAD, MOST_THREADS, WARP
@@ -72,7 +72,7 @@ def choose_threads(kernel: Kernel, options: Options) -> Kernel:
         wanted = max(lanes // _LANES_PER_THREAD, 1 if reduces else min(lanes // 8, 4 * WARP), 1)
         threads = 1 << wanted.bit_length() - 1
     threads = min(max(1 << bits_for(max(threads, 1)), WARP), MOST_THREADS)
-    return dataclasses.replace(kernel, attrs={**kernel.attrs, "threads": threads})
+    return kernel.with_attrs(threads=threads)
 
 
 @compiler_pass("lower")
@@ -89,10 +89,10 @@ def open_copies(kernel: Kernel, options: Options) -> Kernel:
             out, *sides, addend = r.each(op.args)
             for k, side in enumerate(sides):
                 if side.dtype.is_float and side.dtype.bits == 8 and "wgmma" not in op.attrs:  # float16 holds them all
-                    sides[k] = fill(b, b.alloc(F16, side.shape), lambda at: b.cast(b.get(side, at), F16))
+                    sides[k] = cast_into(b, b.alloc(F16, side.shape), side)
             if addend is not out and not ("wgmma" in op.attrs and addend is const(0, out.dtype)):
                 addend = fill(b, out, lambda at: b.get(addend, at) if addend.type.scope else addend)
-            named = {name: r.each(values) for name, values in op.named.items()}
+            named = r.named(op)
             b.emit(ops.GEMM, [out, *sides, addend], op.attrs, named)
         else:
             return None

@@ -41,9 +41,7 @@ def _measure(region: Region, slots: dict[Value, Slot], clock: int) -> int:
         for inner in top.regions if top.kind is not ops.EACH_THREAD else ():
             clock = _measure(inner, slots, clock)
         for buffer in (x for op in with_nested(top) for x in op.args if x in own) if own else ():
-            slots.setdefault(
-                buffer, Slot(buffer, (1,), buffer.type.lanes * buffer.dtype.size, start, clock)
-            ).last = clock
+            slots.setdefault(buffer, Slot(buffer, (1,), buffer.type.size, start, clock)).last = clock
     return clock
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from bevel.ir import ops
 from bevel.ir.nodes import Const, Kernel, Value
 from bevel.ir.rewrite import flows_into
-from bevel.passes.host import GRID_SLOTS, POINTER_SLOTS
+from bevel.passes.host import first_slots
 from bevel.passes.runner import Options, lower
 from bevel.passes.simplify import simplify
 from bevel.targets.cuda.machine import VECTOR_BYTES
@@ -53,12 +53,11 @@ def _lanes_from_zero(value: Value) -> int:
 
 def classifier(interest: Sequence[Sequence[Any]]) -> Callable[[Sequence[Any]], Specialised]:
     """A function of a launch's slots. It is straight-line code, since it runs at every launch."""
-    parts, slot = [], GRID_SLOTS
-    for is_pointer, is_aligned, lanes in interest:
+    parts = []
+    for slot, (_, is_aligned, lanes) in zip(first_slots(row[0] for row in interest), interest):
         step, x = lanes // _CEILINGS, f"s[{slot}]"
         multiple = f"(x := {x} | {VECTOR_BYTES}) & -x" if is_aligned else "1"
         ceiling = f"({x} + {step - 1}) // {step} * {step} if 0 < {x} <= {lanes - step} else 0" if lanes else "0"
         parts.append(f"({multiple}, {ceiling}),")
-        slot += POINTER_SLOTS if is_pointer else 1
     classify: Callable[[Sequence[Any]], Specialised] = eval(f"lambda s: ({' '.join(parts)})")
     return classify

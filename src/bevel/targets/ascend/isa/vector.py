@@ -19,7 +19,7 @@ from bevel.targets.ascend.simulator.memory import Lanes, Tensor
 FLOATS, _NUMBERS = elements("half float"), elements("half float int16 int32")
 _WORDS, _SHIFTED = elements("int16 uint16"), elements("int16 uint16 int32 uint32")
 MOVED = elements("int16 uint16 half bfloat16 int32 uint32 float")
-_HALVES, _ACCUMULATED = elements("half bfloat16"), elements("half float int32")
+HALVES, _ACCUMULATED = elements("half bfloat16"), elements("half float int32")
 Function = Callable[..., Any]
 
 
@@ -50,7 +50,7 @@ def _coarse(function: Function) -> Function:
     return estimate
 
 
-def _in_float64(function: Function) -> Function:
+def in_float64(function: Function) -> Function:
     return lambda *xs: function(*(x.astype(np.float64) for x in xs))
 
 
@@ -84,7 +84,7 @@ def lanewise(
         return
     target, *sources = (active.lanes(x, strides[k], strides[count + k]) for k, x in enumerate(tensors))
     is_bitwise = name in ("And", "Or", "Not", "Copy", "Duplicate")
-    saturates = core.saturates and dtype in _HALVES and not is_bitwise
+    saturates = core.saturates and dtype in HALVES and not is_bitwise
     accumulates = (
         name in ("Add", "Sub", "Mul", "Max", "Min")
         and dtype in _ACCUMULATED
@@ -153,12 +153,12 @@ for _name, _function, _types, _cost in (
     ("Min", minimum, _NUMBERS, ADD_COST),
     ("And", np.bitwise_and, _WORDS, ADD_COST),
     ("Or", np.bitwise_or, _WORDS, ADD_COST),
-    ("FusedMulAdd", _in_float64(lambda a, b, dst: a * dst + b), FLOATS, _costing(10, 2, 15)),
+    ("FusedMulAdd", in_float64(lambda a, b, dst: a * dst + b), FLOATS, _costing(10, 2, 15)),
 ):
     _on_tensors(_name, _function, _types, _cost, 2)
 for _name, _function, _types, _cost in (
-    ("Exp", _in_float64(np.exp), FLOATS, _costing(13, 2, 18)),
-    ("Ln", _in_float64(np.log), FLOATS, _costing(13, 2, 20)),
+    ("Exp", in_float64(np.exp), FLOATS, _costing(13, 2, 18)),
+    ("Ln", in_float64(np.log), FLOATS, _costing(13, 2, 20)),
     ("Sqrt", np.sqrt, FLOATS, _costing(14, 2, 25)),
     ("Rsqrt", _coarse(lambda x: 1 / np.sqrt(x)), FLOATS, _SCALAR_COST),
     ("Reciprocal", _coarse(lambda x: 1 / x), FLOATS, _SCALAR_COST),
@@ -192,21 +192,21 @@ _ROUNDINGS: dict[str, Function] = {
     "TRUNC": np.trunc,
     "ODD": lambda x: np.where((x != np.trunc(x)) & (np.trunc(x) % 2 == 0), np.trunc(x) + np.sign(x), np.trunc(x)),
 }
-_USUAL = ("RINT", "ROUND", "FLOOR", "CEIL", "TRUNC")
+USUAL_MODES = ("RINT", "ROUND", "FLOOR", "CEIL", "TRUNC")
 CASTS = {
     (source, target): modes
     for sources, targets, modes in (
-        ("float", "half", (*_USUAL, "ODD", "NONE")),
-        ("float", "bfloat16 int16 int32 int64 float", _USUAL),
+        ("float", "half", (*USUAL_MODES, "ODD", "NONE")),
+        ("float", "bfloat16 int16 int32 int64 float", USUAL_MODES),
         ("half bfloat16 int16", "float", ("NONE",)),
-        ("half", "int16 int32", _USUAL),
-        ("half", "int8 uint8", (*_USUAL, "NONE")),
-        ("bfloat16", "int32", _USUAL),
-        ("int32", "float", (*_USUAL, "NONE")),
+        ("half", "int16 int32", USUAL_MODES),
+        ("half", "int8 uint8", (*USUAL_MODES, "NONE")),
+        ("bfloat16", "int32", USUAL_MODES),
+        ("int32", "float", (*USUAL_MODES, "NONE")),
         ("int32", "int16 int64", ("NONE",)),
-        ("int16", "half", (*_USUAL, "NONE")),
+        ("int16", "half", (*USUAL_MODES, "NONE")),
         ("int64", "int32", ("NONE",)),
-        ("int64", "float", _USUAL),
+        ("int64", "float", USUAL_MODES),
         ("int8 uint8", "half", ("NONE",)),
     )
     for source in elements(sources)

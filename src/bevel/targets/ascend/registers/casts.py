@@ -8,7 +8,7 @@ import numpy as np
 
 from bevel.ir.types import Array
 from bevel.targets.ascend.isa.table import elements
-from bevel.targets.ascend.isa.vector import clamped, converted
+from bevel.targets.ascend.isa.vector import HALVES, clamped, converted
 from bevel.targets.ascend.machine import C_NAMES, ELEMENTS, REPEAT, Element
 from bevel.targets.ascend.registers.unit import VectorUnit, instruction
 from bevel.targets.ascend.registers.values import Mask, Register, either
@@ -54,7 +54,7 @@ def cast(unit: VectorUnit, x: Register, mask: Mask, to: str, layout: str, satura
 
     def convert(lanes: Array) -> Array:
         values = converted(lanes, dtype, rounding.removeprefix("CAST_"))
-        return clamped(values) if unit.saturates and dtype in elements("half bfloat16") else values
+        return clamped(values) if unit.saturates and dtype in HALVES else values
 
     return in_slots(x, mask, dtype, SLOTS.index(layout) if layout in SLOTS else 0, convert)
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from bevel.ir.types import Array
 from bevel.targets.ascend.isa.table import elements
-from bevel.targets.ascend.isa.vector import maximum
+from bevel.targets.ascend.isa.vector import FLOATS, maximum
 from bevel.targets.ascend.machine import BLOCKS, ELEMENTS, REPEAT
-from bevel.targets.ascend.registers.compute import FLOATS, INTEGERS, REDUCERS, identity, lanewise, multiply_add
+from bevel.targets.ascend.registers.compute import INTEGERS, REDUCERS, identity, lanewise, multiply_add
 from bevel.targets.ascend.registers.shuffles import is_in_doubt, moved, padded
 from bevel.targets.ascend.registers.unit import VectorUnit
 from bevel.targets.ascend.registers.values import Mask, Register, either, zeroing

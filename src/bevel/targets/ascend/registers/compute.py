@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from bevel.ir.types import Array
 from bevel.targets.ascend.isa.table import elements
-from bevel.targets.ascend.isa.vector import clamped, converted, maximum, minimum
+from bevel.targets.ascend.isa.vector import FLOATS, HALVES, Function, clamped, converted, in_float64, maximum, minimum
 from bevel.targets.ascend.machine import ELEMENTS, REPEAT, Element
 from bevel.targets.ascend.registers.unit import VectorUnit, instruction
 from bevel.targets.ascend.registers.values import Mask, Register, either, zeroing
 
-Function = Callable[..., Any]
 INTEGERS = elements("int8 uint8 int16 uint16 int32 uint32 int64 uint64")
-FLOATS, _HALVES = elements("half float"), elements("half bfloat16")
+
 NUMBERS = (*INTEGERS, *FLOATS, ELEMENTS["bfloat16_t"])
 TYPES: dict[str, Sequence[Element]] = {}  # that each instruction takes
 _SLOW_LANES = 16  # a cycle, for Div, Exp, Ln and Sqrt
-
-
-def _in_float64(function: Function) -> Function:
-    return lambda *xs: function(*(x.astype(np.float64) for x in xs))
 
 
 def _divide(x: Array, y: Array) -> Any:
@@ -41,9 +36,13 @@ def multiply_add(x: Array, y: Array, addend: Array) -> Any:
 def lanewise(unit: VectorUnit, name: str, function: Function, sources: Sequence[Register], mask: Mask) -> Register:
     dtype = sources[0].dtype
     is_slow, is_half_rate = name in ("Div", "Exp", "Ln", "Sqrt"), dtype.kind in "iu" and dtype.itemsize >= 4
-    unit.spend(REPEAT // dtype.itemsize / _SLOW_LANES if is_slow else 1 + (is_half_rate and name[:3] in "AddSubMul"))
+    unit.spend(
+        REPEAT // dtype.itemsize / _SLOW_LANES
+        if is_slow
+        else 1 + (is_half_rate and name.startswith(("Add", "Sub", "Mul")))
+    )
     result = np.asarray(function(*(x.lanes for x in sources))).astype(dtype, copy=False)
-    result = clamped(result) if unit.saturates and dtype in _HALVES else result
+    result = clamped(result) if unit.saturates and dtype in HALVES else result
     return zeroing(result, either(*(x.poison for x in sources)), mask)
 
 
@@ -86,8 +85,8 @@ for _name, _function, _types, _sources in (
     ("Not", np.invert, INTEGERS, 1),
     ("Abs", np.abs, _SIGNED, 1),
     ("Neg", np.negative, _SIGNED, 1),
-    ("Exp", _in_float64(np.exp), FLOATS, 1),
-    ("Ln", _in_float64(np.log), FLOATS, 1),
+    ("Exp", in_float64(np.exp), FLOATS, 1),
+    ("Ln", in_float64(np.log), FLOATS, 1),
     ("Sqrt", np.sqrt, FLOATS, 1),
 ):
     _on_registers(_name, _function, _types, _sources)
@@ -162,7 +161,7 @@ def reduce(unit: VectorUnit, x: Register, mask: Mask, kind: str) -> Register:
     unit.spend()
     enabled = mask.lanes(x.size)
     level = lanes = np.where(enabled, x.lanes, identity(kind, x.dtype))
-    level = level.astype(np.float32) if kind == "SUM" and x.dtype in _HALVES else level  # rounded once, at the end
+    level = level.astype(np.float32) if kind == "SUM" and x.dtype in HALVES else level  # rounded once, at the end
     while level.shape[-1] > 1:
         level = REDUCERS[kind](level[..., ::2], level[..., 1::2])
     result = np.zeros_like(lanes)

@@ -6,7 +6,7 @@ import numpy as np
 
 from bevel.ir.types import Array
 from bevel.targets.ascend.isa.table import BYTE
-from bevel.targets.ascend.isa.vector import clamped, converted
+from bevel.targets.ascend.isa.vector import USUAL_MODES, clamped, converted
 from bevel.targets.ascend.machine import C_NAMES, ELEMENTS, Element
 from bevel.targets.ascend.registers import casts
 from bevel.targets.ascend.registers.minifloats import FORMATS
@@ -26,8 +26,11 @@ _PARTNERS = {
 }
 _PAIRS = {(C_NAMES[source], C_NAMES[target]) for source, target in casts.PAIRS} | {(_INT4, "bfloat16_t")}
 _PAIRS |= {pair for x, others in _PARTNERS.items() for y in others.split() for pair in ((x, y), (y, x))}
-_USUAL = ("RINT", "ROUND", "FLOOR", "CEIL", "TRUNC")
-_ROUNDINGS = {"hifloat8_t": ("ROUND",), "fp8_e4m3fn_t": _USUAL[:2], "fp8_e5m2_t": _USUAL[:2]}  # the default is first
+_ROUNDINGS = {
+    "hifloat8_t": ("ROUND",),
+    "fp8_e4m3fn_t": USUAL_MODES[:2],
+    "fp8_e5m2_t": USUAL_MODES[:2],
+}  # the default is first
 
 
 def convert(
@@ -38,7 +41,7 @@ def convert(
     if types not in _PAIRS:
         message = f"{chip} has no `Cast` from {source} to {target} on registers"
         raise unit.fault("unsupported-dtype", message, "go by way of a third type")
-    modes = _ROUNDINGS.get(target, _USUAL + ("ODD",) * (types == ("float", "half")))
+    modes = _ROUNDINGS.get(target, USUAL_MODES + ("ODD",) * (types == ("float", "half")))
     if (mode := rounding or modes[0]) not in modes:
         message = f"there is no `Cast` from {source} to {target} with CAST_{mode}"
         raise unit.fault("unsupported-op", message, f"choose from {', '.join(f'CAST_{x}' for x in modes)}")

@@ -9,6 +9,7 @@ import numpy as np
 
 from bevel.ir.types import Array
 from bevel.runtime.arguments import storage_of
+from bevel.runtime.tensors import address_of
 from bevel.targets.ascend.isa import copies
 from bevel.targets.ascend.machine import Element
 from bevel.targets.ascend.scripting.arguments import Form, Operand, is_torch, refusal, resolve
@@ -129,13 +130,9 @@ class GlobalTensor(AnyTensor):
             is_fit = isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.writeable
         if not is_fit:
             raise refusal("GM must be a contiguous, writable NumPy array, or such a PyTorch tensor on the CPU")
-        dtype, (start, origin) = element(array.dtype), (_address(array), storage_of("buffer", array)[0])
+        dtype, (start, origin) = element(array.dtype), (address_of(array), storage_of("buffer", array)[0])
         held = array.nbytes // dtype.itemsize
         if size is not None and not 0 <= size <= held:
             raise refusal(f"the array has {held:,} elements, so the size cannot be {size:,}")
         end = start + (held if size is None else size) * dtype.itemsize
         self.array, self.place = array, Tensor(None, dtype, start, (start, end), origin)
-
-
-def _address(array: Any) -> int:
-    return int(array.data_ptr() if is_torch(array) else array.ctypes.data)

@@ -19,7 +19,7 @@ from bevel.passes.host import argument_slot, pointer_slots
 from bevel.passes.programs import is_program_loop
 from bevel.progress import Task
 from bevel.runtime.arguments import ANYWHERE
-from bevel.targets.ascend.dependences import core_regions, size_of
+from bevel.targets.ascend.dependences import core_regions
 from bevel.targets.ascend.isa import copies
 from bevel.targets.ascend.machine import ELEMENTS, Element, Pipe, chip_of
 from bevel.targets.ascend.registers.unit import call
@@ -145,7 +145,7 @@ class _ScalarUnit(Program):
     def on_alloc(self, op: Op) -> Results:
         if address := op.one("address"):
             memory, start = self.core.memories[op.attrs["scope"]], int(self[address])
-            bounds = start, min(start + size_of(op.result), memory.size)
+            bounds = start, min(start + op.result.type.size, memory.size)
             self.tensors[op.result] = Tensor(memory, ELEMENTS[element_name(op.result.dtype)], start, bounds)
             return [self[address]]
         return super().step(op)

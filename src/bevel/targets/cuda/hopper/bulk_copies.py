@@ -5,22 +5,29 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 
-from bevel.analysis.footprints import NO_OVERLAP, Footprint, Footprints, do_not_overlap, with_nested
+from bevel.analysis.footprints import (
+    NO_OVERLAP,
+    Footprints,
+    do_not_overlap,
+    orders_accesses,
+    whole_footprint,
+    with_nested,
+)
 from bevel.analysis.ranges import Ranges
 from bevel.analysis.run_ahead import RunAhead
 from bevel.analysis.scopes import Scopes
+from bevel.analysis.uses import users_of_buffers
 from bevel.ir import ops
 from bevel.ir.builder import Builder
 from bevel.ir.expr import Expr
-from bevel.ir.nodes import Const, Effect, Kernel, Op, Span, Value, const, is_const
+from bevel.ir.nodes import Const, Kernel, Op, Span, Value, const, is_const
 from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import I1
-from bevel.passes.operands import users_of_buffers
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.cuda.hopper import tensor_maps
 from bevel.targets.cuda.layouts import LINE
 from bevel.targets.cuda.machine import VECTOR_BYTES, WARP_GROUP, gpu_named
-from bevel.targets.cuda.pipelining import bytes_of, only_loads
+from bevel.targets.cuda.pipelining import only_loads
 from bevel.targets.cuda.vectors import alignment
 
 FITS_MAPS = "fits-tensor-maps"
@@ -48,9 +55,7 @@ class BulkPlan(RunAhead):
         self.kernel, self.options, self.room = kernel, options, gpu_named(options.arch).shared_bytes - SPARE_BYTES
         self.ranges, self.scopes, self.footprints = Ranges(kernel), Scopes(kernel), Footprints(kernel)
         self.users, everything = users_of_buffers(kernel), list(kernel.body.walk())
-        self.whole = Footprint()
-        for op in kernel.body.ops:
-            self.whole.add(self.footprints.of(op) if op.kind is not ops.REQUIRE else Footprint())
+        self.whole = whole_footprint(kernel)
         self.gemms = [op for op in everything if op.kind is ops.GEMM]
         operands = {x for op in self.gemms for x in op.args[1:3]}
         feeding = [
@@ -126,15 +131,15 @@ class BulkPlan(RunAhead):
     def _kernel_obstacle(self, operands: set[Value]) -> str | None:
         tops = self.kernel.body.ops
         last = max(tops.index([op, *self.enclosing(op)][-1]) for op in self.loads)
-        if any(Effect.ORDERS in op.effect and op.kind is not ops.REQUIRE for op in tops[: last + 1]):
+        if orders_accesses(tops[: last + 1]):
             return "an atomic or a barrier may have to come first"
-        if any(op.kind is ops.ASSERT for op in self.kernel.body.walk()):
+        if self.kernel.body.holds(ops.ASSERT):
             return "a failed assertion would leave other threads waiting"
         if self.kernel.attrs["threads"] > 2 * WARP_GROUP:
             return "the block has no registers to spare for a further warp"
         if NO_OVERLAP in self.options.refuted and self.whole.stores:
             return "this launch's arguments share an allocation"
-        results = [bytes_of(op.args[0]) for op in self.kernel.body.walk() if op.kind is ops.COPY_OUT]
+        results = [op.args[0].type.size for op in self.kernel.body.walk() if op.kind is ops.COPY_OUT]
         if self._stages(max((size for size in results if size <= self.room // 3), default=0)) < 2:
             return "two stages do not fit in shared memory beside the result"
         return "this launch does not fit tensor maps" if FITS_MAPS in self.options.refuted else None
@@ -144,9 +149,9 @@ class BulkPlan(RunAhead):
         each: dict[Op | None, int] = {}
         for op in self.loads:
             loop = self.parents[op] if op in self.repeated else None
-            each[loop] = each.get(loop, 0) + bytes_of(op.args[0])
+            each[loop] = each.get(loop, 0) + op.args[0].type.size
         loaded = {op.args[0] for op in self.loads}
-        others = max(sum(bytes_of(x) for x in op.args[1:3] if x not in loaded) for op in self.gemms)
+        others = max(sum(x.type.size for x in op.args[1:3] if x not in loaded) for op in self.gemms)
         return (self.room - reserved - others - each.pop(None, 0)) // max(each.values())
 
     def _may_store(self, copy: Op) -> bool:
@@ -158,12 +163,12 @@ class BulkPlan(RunAhead):
             not (self._obstacle(copy) or self.whole.is_ordered or None in self.whole.loads)
             and touching == [copy]
             and any(op.shape == copy.shape for op in self.gemms)
-            and self._stages(bytes_of(buffer) // self.rounds(copy)) >= wanted
+            and self._stages(buffer.type.size // self.rounds(copy)) >= wanted
         )
 
     def rounds(self, store: Op) -> int:
         """A result goes out in two halves if that makes room for a stage that is needed."""
-        size, can_halve = bytes_of(store.args[0]), store.shape[1] * store.args[0].dtype.size % (2 * LINE) == 0
+        size, can_halve = store.args[0].type.size, store.shape[1] * store.args[0].dtype.size % (2 * LINE) == 0
         return 2 if can_halve and self._stages(size) < min(self._stages(size // 2), _ENOUGH_STAGES) else 1
 
     def assumed_apart(self) -> Iterable[tuple[Value, Value]]:

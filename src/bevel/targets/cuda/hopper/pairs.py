@@ -36,8 +36,7 @@ def pair_blocks(kernel: Kernel, options: Options) -> Kernel:
         last = Expr(b, count) - 1
         return b.loop(first, ((last | 1) + 1).value, step, lambda n: r.inline(body, [last.min(Expr(b, n)).value]))
 
-    paired = rewrite(kernel, pair)
-    return Kernel(paired.name, paired.body, {**paired.attrs, "paired": True}, paired.host, paired.loc)
+    return rewrite(kernel, pair).with_attrs(paired=True)
 
 
 def _may_pair(kernel: Kernel, loop: Op) -> bool:

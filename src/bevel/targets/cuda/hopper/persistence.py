@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from bevel.analysis.footprints import orders_accesses
 from bevel.analysis.scopes import Scopes
 from bevel.ir import ops
-from bevel.ir.nodes import Effect, Kernel
+from bevel.ir.nodes import Kernel
 from bevel.passes.programs import loop_over_programs
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.cuda.hopper.bulk_copies import has_bulk_load
@@ -14,7 +15,7 @@ from bevel.targets.cuda.hopper.bulk_copies import has_bulk_load
 def persist_programs(kernel: Kernel, options: Options) -> Kernel:
     """Loop over programs, if bulk copies feed them and all make the same trips. Uneven work is best left to the GPU."""
     loops = [op for op in kernel.body.walk() if op.kind in (ops.FOR, ops.WHILE) and has_bulk_load(op)]
-    if not loops or any(Effect.ORDERS in op.effect and op.kind is not ops.REQUIRE for op in kernel.body.ops):
+    if not loops or orders_accesses(kernel.body.ops):
         return kernel
     scopes = Scopes(kernel)
     is_even = all(op.kind is ops.FOR and all(map(scopes.is_known_at_launch, op.args[:3])) for op in loops)

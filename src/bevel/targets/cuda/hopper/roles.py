@@ -13,21 +13,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from bevel.analysis.footprints import with_nested
-from bevel.analysis.run_ahead import CONTROL
+from bevel.analysis.uses import users_of_buffers
 from bevel.ir import ops
 from bevel.ir.builder import Builder, given
 from bevel.ir.expr import Expr
 from bevel.ir.nodes import Kernel, Op, Region, Value, const
 from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import I32, I64, Type
-from bevel.passes.operands import users_of_buffers
 from bevel.passes.programs import program_loop
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.cuda.hopper.bulk_copies import SPARE_BYTES, has_bulk_load
 from bevel.targets.cuda.hopper.instructions import Maps
 from bevel.targets.cuda.layouts import bits_for
 from bevel.targets.cuda.machine import WARP, WARP_GROUP, gpu_named
-from bevel.targets.cuda.pipelining import DEFAULT_STAGES, bytes_of
+from bevel.targets.cuda.pipelining import DEFAULT_STAGES
 from bevel.targets.cuda.threads import is_shared
 
 _MOST_STAGES, _FEW_SUMS = 6, 64
@@ -39,9 +38,9 @@ def specialise_warps(kernel: Kernel, options: Options) -> Kernel:
     if not any(map(has_bulk_load, kernel.body.ops)):
         return kernel
     threads = kernel.attrs["threads"]
-    regions = [kernel.body, *(region for op in kernel.body.walk() for region in op.regions)]
+    regions = kernel.body.walk_regions()
     sums = max(sum(math.prod(op.shape) for op in region.ops if op.kind is ops.GEMM) for region in regions)
-    reduces = any(op.kind is ops.REDUCE_INTO for op in kernel.body.walk())
+    reduces = kernel.body.holds(ops.REDUCE_INTO)
     # Two groups with many sums need the producer's registers, and only a whole group can give its own away.
     is_alone = threads > WARP_GROUP and sums * (1 + reduces) > _FEW_SUMS * threads
     channels = _Channels(kernel)
@@ -88,11 +87,13 @@ class _Channels:
             channel = next((x for x in self.all if (x.types, x.is_in_loop) == key and x not in busy), None)
             if channel is None:
                 asked = (loop.attrs.get("stages") or self.kernel.attrs.get("stages", DEFAULT_STAGES)) if loop else 1
-                channel = _Channel(key[0], tuple(x.name for x in buffers), sum(map(bytes_of, buffers)), key[1], asked)
+                channel = _Channel(
+                    key[0], tuple(x.name for x in buffers), sum(x.type.size for x in buffers), key[1], asked
+                )
                 self.all.append(channel)
             busy |= {channel}
             self.transfers.append(_Transfer(copies, first_user, last_user, channel))
-        for op in (op for op in region.ops if op.kind in CONTROL):
+        for op in (op for op in region.ops if op.kind in ops.CONTROL):
             is_over_programs = op is program_loop(self.kernel)
             for inner in op.regions:
                 self._find(inner, loop if op.kind is ops.IF or is_over_programs else op, busy)
@@ -101,7 +102,7 @@ class _Channels:
         """As many as were asked for. A block that will have its multiprocessor to itself may as well fill it."""
         loaded = {copy.args[0] for transfer in self.transfers for copy in transfer.copies}
         buffers = [op.result for op in self.kernel.body.walk() if op.kind is ops.ALLOC]
-        fixed = sum(bytes_of(x) for x in buffers if is_shared(x) and x not in loaded)
+        fixed = sum(x.type.size for x in buffers if is_shared(x) and x not in loaded)
         fixed += sum(x.bytes for x in self.all if not x.is_in_loop)
         looping = [x for x in self.all if x.is_in_loop]
         each, stages = sum(x.bytes for x in looping), max([2, *(x.stages for x in looping)])
@@ -192,7 +193,7 @@ class _Producer(_Role):
             for copy, ring in zip(transfer.copies, channel.rings):
                 b.loc = copy.loc
                 self.outer.maps.copy(self, copy, ring, slot * copy.args[0].type.lanes, full)
-        if op.is_pure or op.kind in CONTROL or (op.kind is ops.LOAD and "volatile" not in op.attrs):
+        if op.is_pure or op.kind in ops.CONTROL or (op.kind is ops.LOAD and "volatile" not in op.attrs):
             return self.copy(op)
         return [const(0, x.dtype) for x in op.results]
 

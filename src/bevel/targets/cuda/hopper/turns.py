@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bevel.analysis.footprints import with_nested
-from bevel.analysis.run_ahead import CONTROL
 from bevel.ir import ops
 from bevel.ir.nodes import Kernel, Op, OpDef, Region, Value
 from bevel.ir.rewrite import Rewriter
@@ -39,7 +38,7 @@ def _stretch(body: Sequence[Op]) -> Sequence[Op]:
 
 def _needs_other_group(op: Op) -> bool:
     """Branches and loops may go round a whole ring, which both groups must empty, or may take turns themselves."""
-    return _holds(op, ops.BARRIER) or (op.kind in CONTROL and _holds(op, ops.MBARRIER_WAIT, ops.WGMMA))
+    return _holds(op, ops.BARRIER) or (op.kind in ops.CONTROL and _holds(op, ops.MBARRIER_WAIT, ops.WGMMA))
 
 
 class _Turns(Rewriter):

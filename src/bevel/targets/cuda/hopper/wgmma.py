@@ -36,10 +36,9 @@ def _suits(op: Op) -> bool:
     types = _TYPES | ({(F32, F32, F32)} if "tf32" in op.attrs else set())
     if len(out.shape) != 2 or "depth" in op.named or (a.dtype, b.dtype, out.dtype) not in types:
         return False
-    depth = a.shape[0 if "transpose_a" in op.attrs else 1] * a.dtype.size
-    is_along_rows = (
-        "transpose_a" not in op.attrs and "transpose_b" in op.attrs
-    )  # only 16-bit elements can be transposed
+    depth = ops.inner_extent(op) * a.dtype.size
+    # Only 16-bit elements can be transposed.
+    is_along_rows = "transpose_a" not in op.attrs and "transpose_b" in op.attrs
     has_shape = not (out.shape[0] % ROWS or out.shape[1] % 16 or depth % MMA_DEPTH_BYTES)
     return has_shape and out.shape[1] <= _MOST_COLUMNS and (a.dtype.size == 2 or is_along_rows)
 
@@ -89,8 +88,7 @@ class _Product:
         self.out, self.left, self.right, addend = op.args
         self.clears = addend is not self.out
         self.rows, self.pitch = self.layout.local_shape(self.out.shape)
-        depth = self.left.shape[0 if "transpose_a" in op.attrs else 1]
-        self.steps = range(0, depth, MMA_DEPTH_BYTES // self.left.dtype.size)
+        self.steps = range(0, ops.inner_extent(op), MMA_DEPTH_BYTES // self.left.dtype.size)
         self.group = t.e(t.b(ops.WARP_GROUP_ID)) * WARP_GROUP
         places = [(row, k) for row in range(0, self.rows, 2) for k in self.steps if not is_shared(self.left)]
         self.packed = {place: self.in_registers(*place) for place in places}
