@@ -14,6 +14,7 @@ from bevel.frontends.tile import (
     dtypes,
     functions,
     hints,
+    launches,
     loops,
     reporting,
     scalars,
@@ -25,8 +26,8 @@ _HOMES: dict[ModuleType, str] = {
     functions: "prim_func PrimFunc macro",
     declarations: """Tensor StridedTensor ptr make_tensor Ref const dynamic empty view reshape
         alloc_shared alloc_fragment alloc_local alloc_var alloc_reducer alloc_global""",
-    loops: """Kernel Parallel Pipelined Persistent serial grid index_to_coordinates
-        get_thread_binding get_thread_bindings get_thread_extent get_thread_extents
+    loops: "Parallel Pipelined Persistent serial grid index_to_coordinates",
+    launches: """Kernel get_thread_binding get_thread_bindings get_thread_extent get_thread_extents
         get_block_binding get_block_bindings get_block_extent get_block_extents""",
     statements: "loop_break",
     copies: "copy fill clear transpose im2col",

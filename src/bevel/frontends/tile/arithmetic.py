@@ -13,7 +13,6 @@ import numpy as np
 
 from bevel.frontends.tile import dtypes
 from bevel.frontends.tile.atomics import element_at
-from bevel.frontends.tile.loops import ceildiv
 from bevel.frontends.tile.scalars import (
     Number,
     Scalar,
@@ -21,6 +20,7 @@ from bevel.frontends.tile.scalars import (
     as_float,
     binary,
     cast,
+    ceildiv,
     constant,
     matched,
     plain,
@@ -84,9 +84,9 @@ def _cast(value: Any, dtype: Any, **hints: Any) -> Scalar:
 
 def _reinterpret(value: Any, dtype: Any) -> Scalar:
     """Takes its arguments in either order, as TileLang does."""
-    source, type = (
-        (scalar(dtype), dtypes.dtype(value)) if isinstance(value, str) else (scalar(value), dtypes.dtype(dtype))
-    )
+    if isinstance(value, str):
+        value, dtype = dtype, value
+    source, type = scalar(value), dtypes.dtype(dtype)
     if source.dtype.ir.bits != type.ir.bits:
         raise fault("bad-type", f"`T.reinterpret` keeps the bits, but {source.dtype} and {type} differ in width")
     return Scalar(current().floating.bitcast(source.value, type.ir), type)

@@ -109,6 +109,10 @@ class Buffer:
             copies.fill(place, value)
 
 
+def value_of(declared: Buffer | Scalar) -> Value:
+    return declared.storage if isinstance(declared, Buffer) else declared.value
+
+
 def _from_the_end(position: Any, size: Size) -> Scalar:
     """Only an index that is negative whatever the launch counts from the end. Any other one is past the edge."""
     read = of_index(index(position))

@@ -12,12 +12,12 @@ from bevel.analysis.footprints import Footprints, with_nested
 from bevel.errors import BevelError
 from bevel.frontends.tile.buffers import PER_THREAD
 from bevel.ir import ops
-from bevel.ir.nodes import Const, Kernel, Op, Region, Value
+from bevel.ir.nodes import Const, Kernel, Op, OpDef, Region, Value
 from bevel.ir.rewrite import OnDemand
 from bevel.ir.types import Array
 
 _MOST_ITERATIONS = 1 << 16  # of a loop, that are tried
-_RING = (ops.ADD, ops.SUB, ops.MUL, ops.ADDPTR)
+_RING: dict[OpDef, np.ufunc] = {ops.ADD: np.add, ops.SUB: np.subtract, ops.MUL: np.multiply, ops.ADDPTR: np.add}
 
 
 def check_reads(kernel: Kernel) -> None:
@@ -30,26 +30,21 @@ def check_reads(kernel: Kernel) -> None:
             for buffer in ops.buffers_read(op):
                 is_excused = buffer in excused or (buffer in written_in_loops and not selected.isdisjoint(op.results))
                 if buffer not in written and not is_excused:
-                    hint = "write it first, with `T.clear`, `T.fill` or `T.copy`" + (
-                        ", or pass `clear_accum=True`" * (op.kind is ops.GEMM)
-                    )
-                    raise BevelError(
-                        "read-before-write",
-                        f"`{buffer.name or 'a buffer'}` is read before anything writes it",
-                        op.loc,
-                        hint,
-                    )
+                    raise _unwritten(buffer, op)
             written.update(ops.buffers_written(op))
             inside = {x for inner in with_nested(op) for x in ops.buffers_written(inner)} if op.regions else set()
+            looped = written_in_loops | inside if op.kind in (ops.FOR, ops.WHILE) else written_in_loops
             for inner in op.regions:
-                is_loop = op.kind in (ops.FOR, ops.WHILE)
-                visit(
-                    inner,
-                    written_in_loops | inside if is_loop else written_in_loops,
-                    written_in_loops if op.kind is ops.IF else excused,
-                )
+                visit(inner, looped, written_in_loops if op.kind is ops.IF else excused)
 
     visit(kernel.body, set(), set())
+
+
+def _unwritten(buffer: Value, reader: Op) -> BevelError:
+    message = f"`{buffer.name or 'a buffer'}` is read before anything writes it"
+    hint = "write it first, with `T.clear`, `T.fill` or `T.copy`"
+    hint += ", or pass `clear_accum=True`" * (reader.kind is ops.GEMM)
+    return BevelError("read-before-write", message, reader.loc, hint)
 
 
 def _selected(kernel: Kernel) -> set[Value]:
@@ -71,7 +66,7 @@ class _Fingerprints(OnDemand[Array]):
             shape[shape.index(max(shape))] = max(shape) // 2
         self.indices = np.indices(shape, np.int64).reshape(len(shape), -1)
         self.memo.update(zip(loop.regions[0].params, self.indices))
-        self.exact: set[Value] = set(loop.regions[0].params)  # whose fingerprints are their values
+        self._exact = set(loop.regions[0].params)  # whose fingerprints are their values
         self.inside, self.written, self.footprints = set(with_nested(loop)), written, footprints
 
     def inputs(self, value: Value) -> Sequence[Value]:
@@ -83,17 +78,15 @@ class _Fingerprints(OnDemand[Array]):
     def compute(self, value: Value) -> Array:
         op, args = value.op, [self.memo[x] for x in self.inputs(value)]
         if isinstance(value, Const):
-            self.exact.add(value)
+            self._exact.add(value)
             return np.array([value.number if value.dtype.is_int else hash(value.bits)], np.int64)
         if op is not None and args and op.kind.elementwise and op.kind.meaning:
-            if all(x in self.exact and x.dtype.is_int for x in op.args) and value.dtype.is_int:
-                self.exact.add(value)
+            if all(x in self._exact and x.dtype.is_int for x in op.args) and value.dtype.is_int:
+                self._exact.add(value)
                 typed = [arg.astype(x.dtype.numpy) for arg, x in zip(args, op.args)]
                 return np.asarray(op.kind.meaning(op, *typed)).astype(np.int64)
             if op.kind in _RING and not value.dtype.is_float:
-                return np.asarray(
-                    (np.multiply if op.kind is ops.MUL else np.subtract if op.kind is ops.SUB else np.add)(*args)
-                )
+                return np.asarray(_RING[op.kind](*args))
         if op is not None and args and self._changes(op):
             args.append(np.arange(self.indices.shape[1]))
         mixed = np.array([value.serial], np.int64)
@@ -106,6 +99,11 @@ class _Fingerprints(OnDemand[Array]):
         if op.kind is ops.LOAD:
             return not self.written.isdisjoint(self.footprints.roots(op.args[0]))
         return op.kind in (ops.ATOMIC, ops.FETCH_UPDATE) or (op.kind is ops.GET and op.args[0] in self.written)
+
+    def truth(self, condition: Value) -> Array | None:
+        """Whether it holds in each iteration, if no input of the kernel has a say."""
+        flags = self[condition]
+        return flags != 0 if condition in self._exact else None
 
     def of_all(self, values: Sequence[Value]) -> Array:
         total = np.zeros(self.indices.shape[1], np.int64)
@@ -131,15 +129,12 @@ def _check_loop(loop: Op, footprints: Footprints) -> None:
     def visit(region: Region, active: Array, path: tuple[Hashable, ...]) -> None:
         for op in region.ops:
             if op.kind is ops.STORE or (op.kind is ops.PUT and op.args[0].type.scope != PER_THREAD):
-                masks = [
-                    prints[mask] != 0 for mask in op.many("mask") if prints[mask] is not None and mask in prints.exact
-                ]
+                masks = [holds for holds in map(prints.truth, op.many("mask")) if holds is not None]
                 target = op.args[0] if op.kind is ops.PUT else footprints.roots(op.args[0])
-                writes[target, len(op.args), path].append(
-                    (op, np.logical_and.reduce(np.broadcast_arrays(active, *masks)))
-                )
-            elif op.kind is ops.IF and len(flags := prints[op.args[0]]) and op.args[0] in prints.exact:
-                for arm, taken in zip(op.regions, (flags != 0, flags == 0)):
+                writing = np.logical_and.reduce(np.broadcast_arrays(active, *masks))
+                writes[target, len(op.args), path].append((op, writing))
+            elif op.kind is ops.IF and (holds := prints.truth(op.args[0])) is not None and len(holds):
+                for arm, taken in zip(op.regions, (holds, ~holds)):
                     visit(arm, active & taken, path)
             elif op.kind in (ops.IF, ops.FOR) and all(len(prints[x]) == 1 for x in op.args):
                 for arm in op.regions:

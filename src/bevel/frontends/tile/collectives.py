@@ -115,11 +115,10 @@ def reduce(
     if hints.get("nan_propagate") and wide.ir.is_float and combine in ("min", "max"):
         combine += "imum"
     kind = ops.COMBINERS[combine]
+    is_absolute = reduce_type.startswith("abs")
     if source.buffer.space == PER_THREAD:
-        return _reduce_in_each_thread(
-            source, target, axis, combine, abs if reduce_type.startswith("abs") else None, clear
-        )
-    values = staged(source, wide, shape, abs) if reduce_type.startswith("abs") else whole(source, wide, shape)
+        return _reduce_in_each_thread(source, target, axis, combine, is_absolute, clear)
+    values = staged(source, wide, shape, abs) if is_absolute else whole(source, wide, shape)
     totals = allocate(kept, wide, "fragment")
     device().emit(ops.REDUCE_INTO, [totals.storage, values.storage], {"shape": kept, "axis": axis, "combine": combine})
 
@@ -130,7 +129,7 @@ def reduce(
 
 
 def _reduce_in_each_thread(
-    source: Slice, target: Slice, axis: int, combine: str, change: Callable[[Any], Any] | None, clear: bool
+    source: Slice, target: Slice, axis: int, combine: str, is_absolute: bool, clear: bool
 ) -> None:
     type = target.dtype
     if clear:
@@ -139,7 +138,7 @@ def _reduce_in_each_thread(
     def visit(at: list[Scalar]) -> None:
         place = target.at([position for walked, position in zip(source.axes, at) if walked != axis])
         value = cast(source.at(at), type)
-        place.write(apply(ops.COMBINERS[combine], place.read(), change(value) if change else value))
+        place.write(apply(ops.COMBINERS[combine], place.read(), abs(value) if is_absolute else value))
 
     for_each(source.shape, visit, is_per_thread=True)
 

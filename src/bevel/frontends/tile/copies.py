@@ -23,7 +23,7 @@ from bevel.frontends.tile.loops import for_each
 from bevel.frontends.tile.scalars import Scalar, binary, cast, index, matched, of_index, scalar, select
 from bevel.frontends.tile.tracing import current, device, fault
 from bevel.ir import ops
-from bevel.ir.nodes import Span, Value, box_operands, const
+from bevel.ir.nodes import OpDef, Span, Value, box_operands, const
 from bevel.ir.types import I64
 
 
@@ -85,16 +85,15 @@ def _like(buffer: Buffer, type: dtype) -> Buffer:
     return allocate(buffer.shape, type, buffer.space)
 
 
-def _block_copy(kind: Any, buffer: Buffer, window: Slice) -> None:
+def _block_copy(kind: OpDef, buffer: Buffer, window: Slice) -> None:
     tensor, f = window.buffer, current().floating
     walked = dict(zip(as_slice(buffer, "").axes, window.axes))
     box, strides = [], []
     for axis, lanes in enumerate(buffer.storage.shape):
         if axis in walked:
-            box.append(
-                _span(window.starts[walked[axis]], window.extents[walked[axis]], tensor.shape[walked[axis]], lanes)
-            )
-            strides.append(f.cast(index(tensor.strides[walked[axis]]), I64))
+            along = walked[axis]
+            box.append(_span(window.starts[along], window.extents[along], tensor.shape[along], lanes))
+            strides.append(f.cast(index(tensor.strides[along]), I64))
         else:
             box.append(Span(const(0), const(1)))
             strides.append(const(0, I64))
@@ -152,6 +151,10 @@ def transpose(src: Any, dst: Any, **hints: Any) -> None:
         raise fault("shape-mismatch", f"`T.transpose` goes from {source} to {target}", "the last two extents must swap")
     if source.buffer.storage is target.buffer.storage:
         source = as_slice(staged(source, source.dtype, source.shape), "")
+    write_transposed(source, target)
+
+
+def write_transposed(source: Slice, target: Slice) -> None:
     for_each(target.shape, lambda at: target.at(at).write(source.at([*at[:-2], at[-1], at[-2]])))
 
 

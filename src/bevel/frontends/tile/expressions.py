@@ -121,7 +121,11 @@ def _only_if(flag: Scalar, thunk: Thunk) -> Any:
 
 
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
-    **{name: getattr(operator, name.lower().replace("te", "e")) for name in ("Eq", "Lt", "LtE", "Gt", "GtE")},
+    "Lt": operator.lt,
+    "LtE": operator.le,
+    "Gt": operator.gt,
+    "GtE": operator.ge,
+    "Eq": operator.eq,
     "NotEq": operator.ne,
     "Is": operator.is_,
     "IsNot": operator.is_not,

@@ -6,9 +6,10 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from bevel.analysis.footprints import values_used
 from bevel.frontends.tile import checks
 from bevel.frontends.tile.bounds import Parameter
-from bevel.frontends.tile.buffers import Buffer
+from bevel.frontends.tile.buffers import value_of
 from bevel.frontends.tile.threads import expand_threads
 from bevel.frontends.tile.tracing import Launch
 from bevel.ir.nodes import Kernel, Region
@@ -21,16 +22,8 @@ if TYPE_CHECKING:
 
 def parameters_of(function: PrimFunc, launch: Launch) -> list[Parameter]:
     """Those that the launch uses: the function's own in their order, then the sizes."""
-    own = [
-        x.storage if isinstance(x, Buffer) else x.value for x in (*function.params.values(), *function.trace.allocated)
-    ]
-    inside = launch.body.walk()
-    used = {
-        x
-        for op in inside
-        for x in (*op.operands, *(y for r in op.regions for y in r.yields))
-        if isinstance(x, Parameter)
-    }
+    own = [value_of(x) for x in (*function.params.values(), *function.trace.allocated)]
+    used = {x for op in launch.body.ops for x in values_used(op) if isinstance(x, Parameter)}
     return sorted(used, key=lambda x: (own.index(x) if x in own else len(own), x.name or "", x.serial))
 
 

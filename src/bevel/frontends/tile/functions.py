@@ -79,6 +79,11 @@ def declared(name: str, annotation: Any) -> Declared | None:
     return None
 
 
+def _declares(annotation: ast.expr) -> bool:
+    """In a function's body, Python's own types mark compile-time parameters."""
+    return not (isinstance(annotation, ast.Name) and annotation.id in ("int", "float", "bool", "str"))
+
+
 class _Annotated(Exception):
     """Every argument has met its annotation, which is all that the first run of an eager function is for."""
 
@@ -112,16 +117,13 @@ class Function:
             node.target.id
             for node in ast.walk(self.node)
             if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name) and node.value is None
-            if node.target.id in self.signature.parameters and self._declares(node.annotation)
+            if node.target.id in self.signature.parameters and _declares(node.annotation)
         }
         self.run_time = [
             name
             for name in self.signature.parameters
             if name in self.annotated_inside or declared(name, self.annotations.get(name)) is not None
         ]
-
-    def _declares(self, annotation: ast.expr) -> bool:
-        return not (isinstance(annotation, ast.Name) and annotation.id in ("int", "float", "bool", "str"))
 
     def trace(self, fixed: Mapping[str, Any], constants: Mapping[str, int] | None) -> PrimFunc:
         """With no `constants`, only as far as the last annotation."""

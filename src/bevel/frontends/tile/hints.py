@@ -74,15 +74,13 @@ def annotate_pass_configs(configs: Mapping[str, Any]) -> None:
     require_trace("`T.annotate_pass_configs`").pass_configs.update(configs)
 
 
-def refusal(name: str) -> Exception:
+def refusal(name: str) -> MissingName:
     """For a name that the language lacks. It is an AttributeError too, so that `hasattr` works."""
     if _HAND_SCHEDULING.search(name):
+        message = f"`T.{name}` is for scheduling a GPU by hand"
         hint = "Bevel schedules for itself: use `T.copy`, `T.gemm` and `T.Pipelined`"
-        error = fault("unsupported-op", f"`T.{name}` is for scheduling a GPU by hand", hint)
     elif _FOREIGN_CODE.search(name):
-        error = fault("unsupported-op", f"`T.{name}` is for calling C++, which Bevel's targets do not share")
+        message, hint = f"`T.{name}` is for calling C++, which Bevel's targets do not share", None
     else:
-        error = fault(
-            "unsupported-op", f"Bevel's tile language has no `T.{name}`", "docs/language.md lists what it has"
-        )
-    return MissingName(*error.args)
+        message, hint = f"Bevel's tile language has no `T.{name}`", "docs/language.md lists what it has"
+    return MissingName(*fault("unsupported-op", message, hint).args)

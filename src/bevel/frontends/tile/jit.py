@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from bevel.errors import BevelError, calling_line
+from bevel.frontends.tile.dtypes import dtype
 from bevel.frontends.tile.functions import Function, PrimFunc
 from bevel.frontends.tile.kernel import JITKernel, described
 from bevel.frontends.tile.scalars import Scalar
@@ -34,11 +35,9 @@ def jit(func: Any = None, **options: Any) -> Any:
     enclosing = sys._getframe(1).f_locals
 
     def decorate(function: Any) -> Any:
-        return (
-            JITKernel(function, **options)
-            if isinstance(function, PrimFunc)
-            else JITFunction(function, options, enclosing)
-        )
+        if isinstance(function, PrimFunc):
+            return JITKernel(function, **options)
+        return JITFunction(function, options, enclosing)
 
     return decorate if func is None else decorate(func)
 
@@ -64,18 +63,18 @@ def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
             yield from _own_nodes(child)
 
 
+def _is_eager(source: Function) -> bool:
+    """Whether it is the kernel itself. A factory opens no `T.Kernel` of its own, and takes no tensors."""
+    opened = (x.context_expr for node in _own_nodes(source.node) if isinstance(node, ast.With) for x in node.items)
+    takes_tensors = any(not isinstance(source.annotations.get(name), dtype) for name in source.run_time)
+    return bool(source.annotated_inside) or takes_tensors or any("Kernel" in ast.unparse(x) for x in opened)
+
+
 class JITFunction:
     def __init__(self, function: FunctionType, options: Mapping[str, Any], enclosing: Mapping[str, Any]) -> None:
         self.source, self.options = Function(function, enclosing), options
         self.signature = self.source.signature
-        opens = (
-            item.context_expr
-            for node in _own_nodes(self.source.node)
-            if isinstance(node, ast.With)
-            for item in node.items
-        )
-        self.is_eager = bool(self.source.annotated_inside) or any("Kernel" in ast.unparse(x) for x in opens)
-        self.is_eager |= any(not hasattr(self.source.annotations.get(name), "ir") for name in self.source.run_time)
+        self.is_eager = _is_eager(self.source)
         self.run_time = self.source.run_time if self.is_eager else []
         self._heads: dict[Hashable, PrimFunc] = {}  # each traced as far as its last annotation
         self._kernels: dict[Hashable, JITKernel] = {}

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,14 +17,16 @@ from bevel.driver.launch import Launcher
 from bevel.errors import BevelError, calling_line
 from bevel.frontends.tile import options
 from bevel.frontends.tile.bounds import Parameter
-from bevel.frontends.tile.buffers import Buffer
+from bevel.frontends.tile.buffers import Buffer, value_of
 from bevel.frontends.tile.dtypes import HANDLE
 from bevel.frontends.tile.finishing import kernels_of, parameters_of
 from bevel.frontends.tile.functions import PrimFunc
 from bevel.frontends.tile.signature import Sizes, refuse
+from bevel.frontends.tile.tracing import Trace
 from bevel.frontends.tile.widening import LARGE, widened
 from bevel.ir.nodes import Value
 from bevel.ir.printer import to_text
+from bevel.ir.rewrite import reachable
 from bevel.passes.runner import lower
 from bevel.runtime import tensors
 from bevel.runtime.program import Source
@@ -35,12 +37,19 @@ if TYPE_CHECKING:
 _MOST_PLANS = 256
 
 
+class _Step(NamedTuple):
+    launcher: Launcher
+    grid: tuple[int, int, int]
+    sizes: list[Any]  # its arguments, with None for each that the call gives or allocates
+    picks: list[tuple[int, int]]  # for each of those, its position here and its slot in the call
+
+
 @dataclass(frozen=True)
 class _Plan:
     """All that depends on the shapes and the scalars of a call, and on nothing else."""
 
     shapes: list[tuple[int, ...]]  # of the tensors that the call allocates
-    launches: list[tuple[Launcher, tuple[int, int, int], list[Any], list[tuple[int, int]]]]
+    launches: list[_Step]
 
 
 def described(args: Sequence[Any]) -> tuple[Any, ...]:
@@ -73,23 +82,16 @@ class JITKernel:
         self.inputs = {name: func.params[name] for k, name in enumerate(names) if k not in self.out_idx}
         self.outputs: list[Buffer] = [func.params[names[k]] for k in self.out_idx]  # type: ignore[misc]
         self._allocated = [*self.outputs, *func.trace.allocated]
-        self._slots = [
-            x.storage if isinstance(x, Buffer) else x.value for x in (*self.inputs.values(), *self._allocated)
-        ]
+        self._slots = [value_of(x) for x in (*self.inputs.values(), *self._allocated)]
         self._launchers, self._written, self._used = list[Launcher](), set[Value | None](), set[Value]()
         for kernel, launch in zip(kernels_of(func, self.pass_configs), func.trace.launches):
             source = options.source_of(kernel, self.pass_configs, target)
             self._launchers.append(Launcher(source, [param.name or "" for param in kernel.params]))
-            original = dict(zip(kernel.params, parameters_of(func, launch)))
-            self._written |= {original[x] for op in kernel.body.ops for x in Footprints(kernel).of(op).stores if x}
+            original, footprints = dict(zip(kernel.params, parameters_of(func, launch))), Footprints(kernel)
+            self._written |= {original[x] for op in kernel.body.ops for x in footprints.of(op).stores if x}
             self._used.update(original.values())
         self._plans: dict[tuple[Any, ...], _Plan] = {}
-        self._depends_on_floats = any(
-            x.dtype.is_float
-            for x in _leaves(
-                [*(x for y in func.trace.launches for x in y.grid), *(x for x, _, _ in func.trace.assertions)]
-            )
-        )
+        self._depends_on_floats = any(x.dtype.is_float for x in _planned_from(func.trace))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != len(self.inputs):
@@ -105,8 +107,8 @@ class JITKernel:
         values += [
             tensors.allocate_like(example, shape, x.dtype, device) for x, shape in zip(self._allocated, plan.shapes)
         ]
-        for launcher, grid, fixed, picks in plan.launches:
-            operands = fixed.copy()
+        for launcher, grid, sizes, picks in plan.launches:
+            operands = sizes.copy()
             for position, slot in picks:
                 operands[position] = values[slot]
             launcher.launch(*grid, operands)
@@ -120,7 +122,7 @@ class JITKernel:
             raise BevelError("bad-argument", message, calling_line(), f"it takes: {', '.join(self.inputs)}")
         return (*args, *(kwargs[name] for name in rest))
 
-    def sizes_for(self, values: Sequence[Any]) -> Sizes:
+    def _sizes_for(self, values: Sequence[Any]) -> Sizes:
         sizes = Sizes()
         sizes.bind(self.inputs, {name: tensors.view_of(value) or value for name, value in zip(self.inputs, values)})
         return sizes
@@ -129,7 +131,7 @@ class JITKernel:
         for name, slot, value in zip(self.inputs, self._slots, values):
             if value is None and slot in self._used and self.inputs[name].dtype is not HANDLE:
                 raise refuse(name, "is None, but the kernel uses it")
-        sizes, trace, launches = self.sizes_for(values), self.prim_func.trace, []
+        sizes, trace, launches = self._sizes_for(values), self.prim_func.trace, []
         for holds, text, loc in trace.assertions:
             if not sizes[holds]:
                 raise BevelError("bad-argument", f"the arguments fail an assertion{': ' * bool(text)}{text}", loc)
@@ -139,7 +141,8 @@ class JITKernel:
             params = parameters_of(self.prim_func, launch)
             x, y, z = (*(max(int(sizes[extent]), 0) for extent in launch.grid), 1, 1)[:3]
             picks = [(k, self._slots.index(param)) for k, param in enumerate(params) if param in self._slots]
-            launches.append((launcher, (x, y, z), [None if p in self._slots else int(sizes[p]) for p in params], picks))
+            known = [None if param in self._slots else int(sizes[param]) for param in params]
+            launches.append(_Step(launcher, (x, y, z), known, picks))
         return _Plan(shapes, launches)
 
     @functools.cached_property
@@ -206,26 +209,20 @@ def _reach(value: Any) -> float:
     return max(math.prod(shape), sum(abs(stride) * (extent - 1) for extent, stride in zip(shape, strides)))
 
 
-def _leaves(values: Sequence[Value]) -> set[Value]:
-    found, pending = set[Value](), list(values)
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            pending += value.op.args if value.op else ()
-    return {value for value in found if isinstance(value, Parameter)}
+def _planned_from(trace: Trace) -> list[Parameter]:
+    """The parameters that grids and assertions are worked out from."""
+    grids, conditions = (x for launch in trace.launches for x in launch.grid), (x for x, _, _ in trace.assertions)
+    behind = reachable([*grids, *conditions], lambda value: value.op.args if value.op else ())
+    return [value for value in behind if isinstance(value, Parameter)]
 
 
 def _positions(out_idx: int | Sequence[int] | None, func: PrimFunc) -> list[int]:
     params = list(func.params.values())
     positions = [] if out_idx is None else [out_idx] if isinstance(out_idx, int) else list(out_idx)
     for position in positions:
-        if not (
-            isinstance(position, int)
-            and -len(params) <= position < len(params)
-            and isinstance(params[position], Buffer)
-        ):
-            message = (
-                f"`out_idx` holds {position!r}, which is no tensor among the {len(params)} parameters of `{func.name}`"
-            )
+        is_in_range = isinstance(position, int) and -len(params) <= position < len(params)
+        if not is_in_range or not isinstance(params[position], Buffer):
+            among = f"the {len(params)} parameters of `{func.name}`"
+            message = f"`out_idx` holds {position!r}, which is no tensor among {among}"
             raise BevelError("bad-argument", message, calling_line(), f"they are: {', '.join(func.params)}")
     return list(dict.fromkeys(position % len(params) for position in positions))

@@ -1,8 +1,7 @@
-"""`T.Kernel`, and the loops. Each is a description, which the statement that holds it runs with its body."""
+"""The loops. Each is a description, which the statement that holds it runs with its body."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,64 +11,25 @@ from bevel.frontends.tile.bounds import Interval, Parameter
 from bevel.frontends.tile.buffers import Size, sizes
 from bevel.frontends.tile.declarations import alloc_var
 from bevel.frontends.tile.dtypes import INT32
-from bevel.frontends.tile.scalars import Scalar, binary, cast, condition, index, matched, of_index, plain
-from bevel.frontends.tile.tracing import Device, current, device, fault, require_trace
+from bevel.frontends.tile.scalars import Scalar, binary, cast, ceildiv, condition, index, matched, of_index, plain
+from bevel.frontends.tile.tracing import current, device, fault
 from bevel.ir import ops
-from bevel.ir.builder import BoundedBuilder, given
+from bevel.ir.builder import given
 from bevel.ir.nodes import Const, Span, Value, const
 from bevel.ir.rewrite import leaves
 from bevel.ir.types import I32
 
 Body = Callable[[list[Scalar]], None]
-MOST_THREADS = 1024
 
 
-def _counter(value: Value, start: Value, stop: Value) -> Scalar:
+def counter_of(value: Value, start: Value, stop: Value) -> Scalar:
+    """Notes that the value runs from `start` to below `stop`."""
     if not isinstance(value, Const) and value not in (bounds := current().bounds).memo:
         bounds.memo[value] = Interval(bounds[start].lo, max(bounds[stop].hi - 1, bounds[start].lo))
         bounds.stops[value] = stop
         if not bounds.unbounded.isdisjoint((start, stop)):
             bounds.unbounded.add(value)
     return of_index(value)
-
-
-def ceildiv(a: Any, b: Any) -> Any:
-    return -(-a // b) if isinstance(a, int) and isinstance(b, int) else plain((a + (b - 1)) // b)
-
-
-class Kernel:
-    """`with T.Kernel(*grid, threads=128) as ids`: one launch. A function may hold several, which run in order."""
-
-    def __init__(self, *blocks: Any, threads: Any = None, is_cpu: bool = False, **hints: Any) -> None:
-        self.grid = sizes(blocks or 1)
-        extents = sizes(threads or (1 if is_cpu else 128))
-        self.threads = tuple(extent for extent in extents if isinstance(extent, int) and extent > 0)
-        if len(self.grid) > 3 or not len(self.threads) == len(extents) <= 3 or math.prod(self.threads) > MOST_THREADS:
-            hint = f"a grid has up to three axes, and `threads` is up to three constants, {MOST_THREADS} threads in all"
-            raise fault("bad-grid", "no launch has this grid or this number of threads", hint)
-        if hints.get("prelude"):
-            raise fault("unsupported-op", "Bevel does not take C++ in a `prelude`")
-
-    def new_device(self, grid: Sequence[Value]) -> Device:
-        return Device(grid, (*self.threads, 1, 1)[:3])
-
-    def run(self, body: Body) -> None:
-        trace = require_trace("`T.Kernel`")
-        if trace.device:
-            raise fault("unsupported-syntax", "`T.Kernel` cannot stand inside another", "put one after the other")
-        grid, loc = [index(extent) for extent in self.grid], trace.loc
-        trace.floating = BoundedBuilder()  # the ids of each launch are its own, with their own bounds
-        kernel = trace.device = self.new_device(grid)
-        trace.at(loc)
-        trace.bounds.memo[kernel.thread] = Interval(0, math.prod(self.threads) - 1)
-        kernel.ids = [trace.floating(ops.PROGRAM_ID, axis=axis) for axis in range(3)]
-        ids = [_counter(value, const(0), extent) for value, extent in zip(kernel.ids, grid)]
-        try:
-            region = kernel.b.region([], kernel.scoped(lambda: body(ids)))
-        finally:
-            trace.device = None
-        runs = trace.floating(ops.SELECT, trace.floating.all(trace.conditions), grid[0], 0)
-        trace.launches.append(kernel.finished([runs, *grid[1:]], loc, region))
 
 
 class Loop:
@@ -102,7 +62,7 @@ class Serial(Loop):
         if goes_on is not None:
             return _until_break(first, last, stride, body, goes_on)
         kernel = device("a loop over run-time values")
-        trip = kernel.scoped(lambda counter: body([_counter(counter, first, last)]))
+        trip = kernel.scoped(lambda counter: body([counter_of(counter, first, last)]))
         bounds = [kernel[bound] for bound in (first, last, stride)]
         region = kernel.b.region([first.type], trip, is_loop=True)
         kernel.b.emit(ops.FOR, bounds, given(stages=self.stages or None), regions=[region])
@@ -116,7 +76,7 @@ def _until_break(first: Value, last: Value, stride: Value, body: Body, goes_on: 
     counter = alloc_var(of_index(first).dtype, of_index(first))
 
     def trip() -> None:
-        now = _counter(counter.read().value, first, last)
+        now = counter_of(counter.read().value, first, last)
         body([now])
         counter.write(now + binary(ops.MIN, of_index(stride), of_index(last) - now))
 
@@ -170,14 +130,13 @@ class Parallel(Loop):
         box = tuple(Span(const(0), kernel[end.value]) for end in ends)
 
         def visit(at: tuple[Value, ...]) -> None:
-            body([_counter(value, const(0), stop) for value, stop in zip(at, stops)])
+            body([counter_of(value, const(0), stop) for value, stop in zip(at, stops)])
 
         kernel.parallel_depth += 1
         try:
             if math.prod(shape) == 1:  # still a loop, and not a statement that each thread runs
-                kernel.b.parallel(
-                    (2,), (Span(const(0), const(1)),), kernel.scoped(lambda _: visit((const(0),) * len(shape)))
-                )
+                one_trip = (Span(const(0), const(1)),)
+                kernel.b.parallel((2,), one_trip, kernel.scoped(lambda _: visit((const(0),) * len(shape))))
             else:
                 kernel.b.parallel(shape, box, kernel.scoped(visit))
         finally:
@@ -192,8 +151,7 @@ def _limit_lanes(stop: Value) -> None:
         raise fault("bad-loop", text, "share them among the programs of `T.Kernel`")
     parts = leaves(stop, lambda op: op.is_pure and op.args)
     if trace.bounds[stop].hi > most and all(isinstance(part, Const | Parameter) for part in parts):
-        is_skipped = trace.floating.negate(trace.floating.all(trace.conditions))
-        trace.assertions.append((trace.floating(ops.OR, is_skipped, (of_index(stop) <= most).value), text, trace.loc))
+        trace.assert_before_launch((of_index(stop) <= most).value, text)
 
 
 class Persistent(Loop):
@@ -247,36 +205,3 @@ def for_each(shape: Sequence[Size], body: Body, is_per_thread: bool = False) -> 
         body([])
     else:
         (Nest(shape) if is_per_thread else Parallel(*shape)).run(body)
-
-
-def get_thread_extent(dim: int = 0) -> int:
-    return device("a thread's index").threads[dim]
-
-
-def get_thread_binding(dim: int = 0) -> Scalar:
-    kernel = device("a thread's index")
-    along = of_index(kernel.thread) // math.prod(kernel.threads[:dim])
-    return (
-        along if math.prod(kernel.threads[dim + 1 :]) == 1 and kernel.threads[dim] > 1 else along % kernel.threads[dim]
-    )
-
-
-def get_block_binding(dim: int = 0) -> Scalar:
-    return of_index(device("a block's index").ids[dim])
-
-
-def get_block_extent(dim: int = 0) -> Any:
-    return plain(of_index([*device("a block's index").grid, const(1), const(1)][dim]))
-
-
-def _on_each_axis(function: Callable[[int], Any]) -> list[Any]:
-    return [function(axis) for axis in range(3)]
-
-
-get_thread_bindings = functools.partial(_on_each_axis, get_thread_binding)
-get_thread_extents = functools.partial(_on_each_axis, get_thread_extent)
-get_block_extents = functools.partial(_on_each_axis, get_block_extent)
-
-
-def get_block_bindings() -> list[Scalar]:
-    return _on_each_axis(get_block_binding)[: len(device().grid)]

@@ -36,5 +36,4 @@ def device_assert(condition_: Any, msg: str = "", no_stack_info: bool = False) -
     if trace.device:
         trace.device.emit(ops.ASSERT, [holds], {"text": str(msg)}, program=trace.device.ids)
     else:
-        f = trace.floating
-        trace.assertions.append((f(ops.OR, holds, f.negate(f.all(trace.conditions))), str(msg), trace.loc))
+        trace.assert_before_launch(holds, str(msg))

@@ -159,6 +159,10 @@ def plain(x: Any) -> Any:
     return x.known if isinstance(x, Scalar) and x.dtype is INT32 and x.known is not None else x
 
 
+def ceildiv(a: Any, b: Any) -> Any:
+    return -(-a // b) if isinstance(a, int) and isinstance(b, int) else plain((a + (b - 1)) // b)
+
+
 def _operator(function: Callable[[Any, Any], Scalar]) -> tuple[Callable[..., Scalar], Callable[..., Scalar]]:
     return lambda self, other: function(self, other), lambda self, other: function(other, self)
 

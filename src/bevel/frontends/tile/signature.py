@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -50,13 +51,8 @@ class Sizes(OnDemand[Array]):
     def give(self, parameter: Value, number: float, origin: str) -> None:
         dtype, is_size = parameter.dtype, getattr(parameter, "is_size", False)
         if dtype.is_int and dtype.bits > 1 and not dtype.limits[0] <= number < (1 << dtype.bits - is_size):
-            raise refuse(
-                origin,
-                f"makes `{parameter.name}` {number:,}, which does not fit {dtype}",
-                f'declare it as int64, as in `T.dynamic("{parameter.name}", "int64")`'
-                if is_size
-                else "declare it as int64",
-            )
+            hint = "declare it as int64" + f', as in `T.dynamic("{parameter.name}", "int64")`' * is_size
+            raise refuse(origin, f"makes `{parameter.name}` {number:,}, which does not fit {dtype}", hint)
         self.memo[parameter], self.origins[parameter] = numerics.from_number(number, dtype), origin
 
     def bind(self, declared: Mapping[str, Buffer | Scalar], given: Mapping[str, Any]) -> None:
@@ -96,8 +92,7 @@ class Sizes(OnDemand[Array]):
         if not isinstance(rest[0], Parameter):
             return False
         values = {
-            term: factor * int(np.prod([int(self[x]) for x in term if x is not rest[0]], dtype=object))
-            for term, factor in terms.items()
+            term: factor * math.prod(int(self[x]) for x in term if x is not rest[0]) for term, factor in terms.items()
         }
         if not (factor := values.pop(unknown[0])):
             return False

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bevel.errors import Location
-from bevel.frontends.tile import loops
+from bevel.frontends.tile import launches, loops
 from bevel.frontends.tile.buffers import Buffer, Variable
 from bevel.frontends.tile.declarations import alloc_var
 from bevel.frontends.tile.dtypes import BOOL
@@ -105,10 +105,13 @@ class Runner:
             hint = "to carry a value out of a loop or a branch, make it with `T.alloc_var` before that"
             raise fault("out-of-scope", message, hint) from None
 
+    def move_to(self, node: ast.stmt) -> None:
+        self.trace.at(Location.at_byte(self.file, node.lineno, node.col_offset + 1, self.caller))
+
     def block(self, body: Sequence[ast.stmt]) -> None:
         frame = self.frames[-1] if self.frames else None
         for position, node in enumerate(body):
-            self.trace.at(Location.at_byte(self.file, node.lineno, node.col_offset + 1, self.caller))
+            self.move_to(node)
             jumps = frame and frame.jumps
             self.trace.statements += 1
             limits.check_statements(self.trace.statements, self.trace.loc)
@@ -291,7 +294,7 @@ class Runner:
                 self.depth += 1
             self.frames = frames
 
-        if isinstance(manager, loops.Kernel):
+        if isinstance(manager, launches.Kernel):
             before = dict(self.names)
             manager.run(program)
             self.names.update({name: value for name, value in before.items() if name not in self.names})
@@ -341,7 +344,7 @@ class Runner:
                 if not self.evaluate(node.test):
                     return
                 yield lambda: None
-            self.trace.at(Location.at_byte(self.file, node.lineno, node.col_offset + 1, self.caller))
+            self.move_to(node)
             message = f"this loop's condition is a constant that stays true for {limits.MOST_CONSTANT_TRIPS:,} trips"
             raise fault("bad-loop", message, "count in a `T.alloc_var`")
 

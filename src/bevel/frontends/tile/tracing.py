@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from bevel.errors import BevelError, Location, calling_line
 from bevel.frontends.tile.bounds import Bounds, Parameter
+from bevel.ir import ops
 from bevel.ir.builder import BoundedBuilder, Builder
 from bevel.ir.nodes import NOTHING, Const, Effect, Kernel, OpDef, Region, Value
 from bevel.ir.rewrite import OnDemand
@@ -67,6 +68,11 @@ class Trace:
         self.loc = self.floating.loc = loc
         if self.device:
             self.device.b.loc = loc
+
+    def assert_before_launch(self, holds: Value, text: str) -> None:
+        """Each call that takes the branches which we are in tests this, before anything runs."""
+        f = self.floating
+        self.assertions.append((f(ops.OR, holds, f.negate(f.all(self.conditions))), text, self.loc))
 
 
 def current() -> Trace:

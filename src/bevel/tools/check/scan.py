@@ -10,7 +10,7 @@ import enum
 import functools
 from typing import Any
 
-from bevel.frontends.tile import declarations, functions, loops
+from bevel.frontends.tile import declarations, functions, launches, loops
 from bevel.frontends.tile.dtypes import INT64
 from bevel.frontends.tile.kernel import JITKernel
 from bevel.frontends.tile.scalars import cast
@@ -95,7 +95,7 @@ def _cell_of(view, offset, rank, shift, run):
 
 
 def _scan(state: INT64):  # type: ignore[valid-type]
-    with loops.Kernel(1, threads=1):
+    with launches.Kernel(1, threads=1):
         number = _field(state, State.SITE)[0]
         site = _field(state, State.SITES)[0] + number * (8 * len(SiteField))
         lanes, action, size, is_in_loop, views, view_count = (_field(site, field)[0] for field in SiteField)

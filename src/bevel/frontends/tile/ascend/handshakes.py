@@ -32,6 +32,10 @@ def order_by_flags(kernel: Kernel, sid: Value, count: int) -> Kernel:
     return merged.run()
 
 
+def flag_call(waits: bool) -> str:
+    return f"`T.ascend_cross_core_{'wait' if waits else 'set'}_flag`"
+
+
 def _is_flag(op: Op) -> bool:
     return op.kind is ops.BARRIER and "waits" in op.attrs
 
@@ -68,9 +72,8 @@ class _Unroller(Rewriter):
 
 
 def _refusal(flag: Op, reason: str) -> BevelError:
-    name = f"`T.ascend_cross_core_{'wait' if flag.attrs['waits'] else 'set'}_flag`"
     hint = "write the statements of both cores in one loop, in order and without flags: Bevel synchronises them"
-    return BevelError("unsupported-op", f"this {name} {reason}", flag.loc, hint)
+    return BevelError("unsupported-op", f"this {flag_call(flag.attrs['waits'])} {reason}", flag.loc, hint)
 
 
 class _Merger:

@@ -7,16 +7,16 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from bevel.frontends.tile import loops
+from bevel.frontends.tile import launches, loops
 from bevel.frontends.tile.ascend.cores import Core, core
-from bevel.frontends.tile.ascend.handshakes import BOTH_VECTOR_CORES, CUBE, ONE_VECTOR_CORE, VECTOR
+from bevel.frontends.tile.ascend.handshakes import BOTH_VECTOR_CORES, CUBE, ONE_VECTOR_CORE, VECTOR, flag_call
 from bevel.frontends.tile.declarations import alloc_var
 from bevel.frontends.tile.scalars import Scalar, cast, of_index
 from bevel.frontends.tile.tracing import fault
 from bevel.ir.nodes import Value
 
 
-class Kernel(loops.Kernel):
+class Kernel(launches.Kernel):
     """`with T.Kernel(cores) as core`. There are no threads."""
 
     def __init__(self, *blocks: Any, prelude: str | None = None, **others: Any) -> None:
@@ -123,7 +123,7 @@ class Parallel(loops.Parallel):
 
 
 def _cross_core_flag(waits: bool, mode_id: int, pipe: str, flag_id: Any) -> None:
-    name = f"`T.ascend_cross_core_{'wait' if waits else 'set'}_flag`"
+    name = flag_call(waits)
     if mode_id not in (BOTH_VECTOR_CORES, ONE_VECTOR_CORE):
         hint = "modes 2 and 4 join a cube core and its vector cores; to order all cores, start another `T.Kernel`"
         raise fault("unsupported-op", f"Bevel has no {name} of mode {mode_id}", hint)

@@ -11,7 +11,6 @@ from bevel.frontends.tile import copies, dtypes
 from bevel.frontends.tile.ascend.cores import GM, L0A, L0B, L0C, L1, UB, Core, core
 from bevel.frontends.tile.buffers import GLOBAL, Buffer, Element, Size, Slice, as_place, as_slice
 from bevel.frontends.tile.declarations import combiner, view
-from bevel.frontends.tile.loops import for_each
 from bevel.frontends.tile.scalars import Scalar, binary, cast, condition, of_index
 from bevel.frontends.tile.tracing import current, fault
 from bevel.ir import ops
@@ -43,9 +42,10 @@ def copy(
     if transpose and route[1] not in (L1, L0A, L0B):
         raise fault("bad-argument", f"a copy can transpose into L1, L0A or L0B, but not into {route[1]}")
     if isinstance(src, Buffer) and isinstance(dst, Buffer) and not transpose and _is_regrouped(src, dst):
-        one, other = (
-            (as_slice(view(src, dst.shape), ""), other) if route[0] == GM else (one, as_slice(view(dst, src.shape), ""))
-        )
+        if route[0] == GM:
+            one = as_slice(view(src, dst.shape), "")
+        else:
+            other = as_slice(view(dst, src.shape), "")
     if route[0] == L1:  # a tile in L0 is packed by its extents, so nothing beyond them is defined
         one, other = (at_most(side) if isinstance(side, Slice) else side for side in (one, other))
     source, target = _paired(one, other, transpose, may_differ=route == (GM, L1) or route[0] in (L1, L0C))
@@ -144,7 +144,7 @@ def _move(kernel: Core, source: Slice, target: Slice, transpose: bool = False) -
         if transpose and len(source.shape) > 1:
             is_fixed = all(isinstance(extent, int) for extent in source.shape)
             held = as_slice(copies.whole(source, source.dtype, source.shape), "") if is_fixed else source
-            for_each(target.shape, lambda at: target.at(at).write(held.at([*at[:-2], at[-1], at[-2]])))
+            copies.write_transposed(held, target)
         elif memory == GM and kernel.function is None:
             _store(kernel, source, target, list(_STORE_MODES))
         else:
