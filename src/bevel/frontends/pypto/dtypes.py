@@ -53,6 +53,10 @@ class DataType:
             raise refusal(f"{value} is not a value of {self.name}")
         return np.array(int(value) % 2**bits, np.uint64).astype(self.element)
 
+    def number(self, value: float) -> float:
+        """The same, as a Python number."""
+        return (int if self.is_integer else float)(self.scalar(value))
+
 
 _C_NAMES: dict[str, str | None] = {
     "FP16": "half",

@@ -106,9 +106,8 @@ class VectorFunction:
         code = self.function.__code__
         for this, following in itertools.pairwise(dis.get_instructions(code)):
             if this.argval in ("vf", "Vf") and following.opname in ("LOAD_ATTR", "LOAD_METHOD") and this.positions:
-                return f"vf.{following.argval}", Location(
-                    code.co_filename, this.positions.lineno or code.co_firstlineno
-                )
+                line = this.positions.lineno or code.co_firstlineno
+                return f"vf.{following.argval}", Location(code.co_filename, line)
         return None
 
 
@@ -160,9 +159,7 @@ class Kernel:
             return tensors.bind(name, value, declared, logs)
         if isinstance(declared, DataType):
             number = checked(self.function.__name__, parameter.replace(annotation=float), value)
-            if declared.c_name == "bool":
-                return bool(number)
-            return int(declared.scalar(number)) if declared.is_integer else float(declared.scalar(number))
+            return bool(number) if declared.c_name == "bool" else declared.number(number)
         if hasattr(value, "dtype") and hasattr(value, "shape") and not isinstance(value, np.generic):
             raise refusal(f"`{name}` is given a tensor, so it must be annotated", "write `pl.Tensor[shape, dtype]`")
         return value

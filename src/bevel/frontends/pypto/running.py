@@ -76,7 +76,7 @@ def block_for(name: str) -> Block:
 
 def in_kernel(function: Call, prefix: str = "pl") -> Call:
     """The function takes the block first, which a kernel does not pass."""
-    name, forms = f"{prefix}.{function.__name__.rstrip('_')}", [Form.of(function)]
+    name, forms = f"{prefix}.{function.__name__}", [Form.of(function)]
 
     def call(*args: Any, **named: Any) -> Any:
         block = block_for(name)

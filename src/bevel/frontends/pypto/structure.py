@@ -61,7 +61,7 @@ def max_(lhs: float, rhs: float) -> float:
 
 
 def const(value: float, dtype: DataType) -> float:
-    return int(dtype.scalar(value)) if dtype.is_integer else float(dtype.scalar(value))
+    return dtype.number(value)
 
 
 def struct(*name: str, **fields: Any) -> SimpleNamespace:

@@ -17,6 +17,7 @@ from bevel.frontends.pypto.dtypes import NUMBERS, DataType
 from bevel.frontends.pypto.enums import TensorLayout
 from bevel.frontends.pypto.running import Block, block_for, unsupported
 from bevel.frontends.pypto.tiles import Tile, integers
+from bevel.ir.types import row_major_strides
 from bevel.runtime.arguments import storage_of
 from bevel.targets.ascend.scripting.arguments import is_torch, refusal
 from bevel.targets.ascend.simulator import memory
@@ -88,10 +89,6 @@ class GlobalTensor:
             scalars.write(self.element(index), self.dtype, (), value)
 
 
-def _dense(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[k + 1 :]) for k in range(len(shape)))
-
-
 def _fits(shape: tuple[int, ...], declared: Sequence[object]) -> bool:
     if declared and declared[-1] is ...:
         shape, declared = shape[: len(declared) - 1], declared[:-1]
@@ -124,7 +121,8 @@ def bind(name: str, value: Any, declared: Declared, logs: list[tuple[int, int, m
         raise refusal(f"`{name}` is declared with the shape [{wanted}], but it has {list(shape)}")
     log = next((log for first, last, log in logs if first < high and low < last), memory.HostLog())
     logs.append((low, high, log))
-    return GlobalTensor(memory.Tensor(None, dtype.element, start, (start, end), low), dtype, shape, _dense(shape), log)
+    place = memory.Tensor(None, dtype.element, start, (start, end), low)
+    return GlobalTensor(place, dtype, shape, row_major_strides(shape), log)
 
 
 def make_ptr(block: Block, ptr: GlobalTensor, dtype: DataType | None = None) -> GlobalTensor:
@@ -141,7 +139,7 @@ def make_tensor(
     block: Block, ptr: GlobalTensor, shape: object, stride: object = None, dtype: DataType | None = None
 ) -> GlobalTensor:
     view = replace(make_ptr(block, ptr, dtype), shape=integers("a tensor's shape", shape))
-    set_stride(block, view, _dense(view.shape) if stride is None else stride)
+    set_stride(block, view, row_major_strides(view.shape) if stride is None else stride)
     return view
 
 

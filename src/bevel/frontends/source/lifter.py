@@ -19,7 +19,7 @@ from bevel.ir.types import I1, DType
 
 _DEEPEST_CALL, _MOST_CALLS = 4, 64  # beyond these, a helper is opaque
 _MOST_ITEMS = 128  # of a tuple with those inside it; a larger one is opaque, since `t = t, t` doubles it
-_RANGES = ("builtins.range", f"{LANGUAGE}.range")
+_RANGES, _STATIC_RANGE = ("builtins.range", f"{LANGUAGE}.range"), f"{LANGUAGE}.static_range"
 _METHODS = {"to": "cast"} | {name: name for name in ("cast", "sum", "max", "min", "abs", "exp", "trans", "cumsum")}
 _OPERAND_NAMES = {"where": ("condition", "x", "y"), "clamp": ("x", "min", "max"), "abs": ("x",)}
 _OPERAND_NAMES |= dict.fromkeys(("maximum", "minimum"), ("x", "y"))
@@ -103,6 +103,18 @@ def _is_extent(function: JitFunction, name: str) -> bool:
     return any(isinstance(arg, ast.Name) and arg.id == name for call in ranges for arg in call.args)
 
 
+def _bound(helper: JitFunction, args: list[Thing], keywords: Variables) -> Variables | None:
+    """What each parameter gets, or None if the call does not fit. Only constant defaults are known."""
+    signature, names = helper.node.args, [param.arg for param in helper.params]
+    positional = names[: len(names) - len(signature.kwonlyargs)]
+    defaults = [*zip(positional[::-1], signature.defaults[::-1]), *zip(names[len(positional) :], signature.kw_defaults)]
+    variables = {name: x.value for name, x in defaults if isinstance(x, ast.Constant)}
+    variables |= dict(zip(names, args)) | keywords
+    if signature.vararg or signature.kwarg or len(args) > len(positional) or variables.keys() != set(names):
+        return None
+    return variables
+
+
 class _Frame:
     def __init__(self, shared: _Shared, function: JitFunction, variables: Variables, callers: tuple[JitFunction, ...]):
         self.shared, self.t = shared, shared.t
@@ -176,16 +188,19 @@ class _Frame:
             if self.function.scope.home(name):  # one arm may have left the global of that name in sight
                 self.variables[name] = self.t.unknown(name, self.variables[name])
 
+    def range_of(self, node: ast.expr) -> tuple[list[Thing], bool]:
+        """The bounds of a `for`, and whether Triton unrolls it."""
+        if not isinstance(node, ast.Call):
+            raise NotUnderstood
+        callee, bounds = self.expression(node.func), [self.expression(arg) for arg in node.args]
+        if not isinstance(callee, Global) or callee.name not in (*_RANGES, _STATIC_RANGE):
+            raise NotUnderstood
+        return bounds, callee.name == _STATIC_RANGE
+
     def loop(self, node: ast.For | ast.While) -> None:
-        t, outside, bounds, is_unrolled = self.t, self.variables, None, False
+        t, outside = self.t, self.variables
         counter_name = node.target.id if isinstance(node, ast.For) and isinstance(node.target, ast.Name) else None
-        if isinstance(node, ast.For):
-            if not isinstance(node.iter, ast.Call):
-                raise NotUnderstood
-            callee, bounds = self.expression(node.iter.func), [self.expression(arg) for arg in node.iter.args]
-            is_unrolled = not (isinstance(callee, Global) and callee.name in _RANGES)
-            if is_unrolled and callee != Global(f"{LANGUAGE}.static_range"):
-                raise NotUnderstood
+        bounds, is_unrolled = self.range_of(node.iter) if isinstance(node, ast.For) else (None, False)
         assigned = assigned_names(ast.walk(node))
         changed = [name for name in assigned if name in outside]
         steady = [name for name in changed if not is_unrolled and name != counter_name]
@@ -322,19 +337,9 @@ class _Frame:
         return result
 
     def inline(self, helper: JitFunction, args: list[Thing], keywords: Variables) -> Thing:
-        callers, signature = (*self.callers, self.function), helper.node.args
-        names = [param.arg for param in helper.params]
-        variables = dict(zip(names, args)) | keywords
-        positional = names[: len(names) - len(signature.kwonlyargs)]
-        defaults = [
-            *zip(positional[::-1], signature.defaults[::-1]),
-            *zip(names[len(positional) :], signature.kw_defaults),
-        ]
-        variables = {name: x.value for name, x in defaults if isinstance(x, ast.Constant)} | variables
+        callers, variables = (*self.callers, self.function), _bound(helper, args, keywords)
         self.shared.calls += 1
-        if helper in callers or len(callers) > _DEEPEST_CALL or self.shared.calls > _MOST_CALLS:
-            return NotImplemented
-        if signature.vararg or signature.kwarg or len(args) > len(positional) or variables.keys() != set(names):
+        if variables is None or helper in callers or len(callers) > _DEEPEST_CALL or self.shared.calls > _MOST_CALLS:
             return NotImplemented
         frame, (*leading, last) = _Frame(self.shared, helper, variables, callers), helper.node.body
         returns = [node for node in helper.nodes if isinstance(node, ast.Return)]

@@ -29,7 +29,6 @@ _ELEMENTS |= {"f8E4M3FNUZ": types.F8E4M3FNUZ, "f8E5M2FNUZ": types.F8E5M2FNUZ}
 class RawBlock:
     label: str = ""
     params: list[str] = field(default_factory=list)
-    header: str = ""
     ops: list[RawOp] = field(default_factory=list)
 
 
@@ -89,16 +88,17 @@ class Module:
     def location(self, place: str) -> Location | None:
         """The first file position that a location mentions: for a call site, the one in the callee."""
         if place not in self._places:
-            self._places[place] = None  # an alias may be defined through itself
-            text = place
-            for _ in range(limits.MOST_NESTING):
-                found = _PLACE.search(text)
-                if found is None or not found[4]:
-                    if found:
-                        self._places[place] = Location(self.strings[int(found[1])], int(found[2]), int(found[3]))
-                    break
-                text = self.aliases.get(found[4], "")
+            self._places[place] = self._resolve(place)
         return self._places[place]
+
+    def _resolve(self, place: str) -> Location | None:
+        for _ in range(limits.MOST_NESTING):  # an alias may be defined through itself
+            if (found := _PLACE.search(place)) is None:
+                break
+            if not found[4]:
+                return Location(self.strings[int(found[1])], int(found[2]), int(found[3]))
+            place = self.aliases.get(found[4], "")
+        return None
 
     def _set_aside(self, found: re.Match[str]) -> str:
         if found[1] is None:
@@ -108,13 +108,10 @@ class Module:
 
     def _split(self, text: str) -> None:
         open_ops: list[RawOp] = []
-        for number, full_line in enumerate(text.split("\n"), 1):
-            line = (
-                _STRING_OR_COMMENT.sub(self._set_aside, full_line)
-                if '"' in full_line or "/" in full_line
-                else full_line
-            ).strip()
-            if not line:
+        for number, line in enumerate(text.split("\n"), 1):
+            if '"' in line or "/" in line:
+                line = _STRING_OR_COMMENT.sub(self._set_aside, line)
+            if not (line := line.strip()):
                 continue
             if line.count('"') % 2:
                 raise self.error("this string does not end", number)
@@ -125,24 +122,28 @@ class Module:
                 blocks = open_ops[-1].regions[-1]
                 if not blocks[-1].label and not blocks[-1].ops:
                     blocks.pop()
-                blocks.append(RawBlock(re.split(r"[(:]", line)[0], _VALUE.findall(line), line))
+                blocks.append(RawBlock(re.split(r"[(:]", line)[0], _VALUE.findall(line)))
             else:
-                if line[0] != "}":
-                    op, rest = self._head(line, number)
-                    (open_ops[-1].regions[-1][-1] if open_ops else self.top).ops.append(op)
-                elif open_ops:
-                    op, rest = open_ops.pop(), line[1:]
-                else:
-                    raise self.error("this `}` closes nothing", number)
-                if rest.endswith("{"):
-                    op.text += rest[:-1]
-                    op.regions.append([RawBlock()])
-                    open_ops.append(op)
-                else:
-                    rest, _, op.place = rest.rpartition(" loc(") if " loc(" in rest else (rest, "", "")
-                    op.text += rest
+                self._read_op(line, number, open_ops)
         if open_ops:
             raise self.error(f"the region of `{open_ops[-1].name}` does not end", open_ops[-1].line)
+
+    def _read_op(self, line: str, number: int, open_ops: list[RawOp]) -> None:
+        """The line starts an op, or goes on with the one whose region it closes."""
+        if line[0] != "}":
+            op, rest = self._head(line, number)
+            (open_ops[-1].regions[-1][-1] if open_ops else self.top).ops.append(op)
+        elif open_ops:
+            op, rest = open_ops.pop(), line[1:]
+        else:
+            raise self.error("this `}` closes nothing", number)
+        if rest.endswith("{"):
+            op.text += rest[:-1]
+            op.regions.append([RawBlock()])
+            open_ops.append(op)
+        else:
+            rest, _, op.place = rest.rpartition(" loc(") if " loc(" in rest else (rest, "", "")
+            op.text += rest
 
     def _head(self, line: str, number: int) -> tuple[RawOp, str]:
         found = _HEAD.fullmatch(line)

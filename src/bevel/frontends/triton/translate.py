@@ -196,10 +196,8 @@ def _dot(reader: Reader, op: RawOp, x: Value, y: Value, addend: Value) -> Value:
 @_rule("tt.elementwise_inline_asm")
 def _inline_ptx(reader: Reader, op: RawOp, *sources: Value) -> Sequence[Value]:
     b, pack = reader.b, op.integer("packed_element")
-    types = [
-        parse_type(text)
-        for text in re.findall(r"tensor<.*?>+|!tt\.ptr<.*?>|\w+", op.text.rpartition("->")[2].partition(" loc(")[0])
-    ]
+    results = op.text.rpartition("->")[2].partition(" loc(")[0]
+    types = [parse_type(text) for text in re.findall(r"tensor<.*?>+|!tt\.ptr<.*?>|\w+", results)]
     text, constraints = (reader.module.string(x) for x in (op.text.split()[0], op.attr("constraints") or ""))
     attrs = {"text": text, "constraints": constraints, "pack": pack, "results": tuple(type.dtype for type in types)}
     if not types[0].shape:

@@ -10,7 +10,7 @@ from bevel.frontends.pypto.dtypes import DTYPES, FP32, DataType, unsigned
 from bevel.frontends.pypto.enums import BinType, CastLayout, HistType, MergeMode, SaturateMode, VFRoundMode
 from bevel.frontends.pypto.running import KEEPS_INFINITIES, WRAPS_CASTS, VectorCall
 from bevel.frontends.pypto.vf.calls import accumulator, form_of, merged
-from bevel.frontends.pypto.vf.operands import MaskReg, RegTensor, lacking
+from bevel.frontends.pypto.vf.operands import MaskReg, RegTensor, lacking, one_of_each
 from bevel.targets.ascend.isa.table import TABLE
 from bevel.targets.ascend.registers import composite, compute, conversions
 from bevel.targets.ascend.registers.unit import PREFIX
@@ -115,7 +115,7 @@ def _with_carry(
 def _logic(call: VectorCall, preg: MaskReg, dtype: DataType | None, *sources: Any) -> Any:
     """Registers of any type are taken as bits."""
     if len({type(x) for x in sources}) > 1:
-        raise refusal(f"`vf.{call.name}` takes two registers or two masks, not one of each")
+        raise one_of_each(call)
     dtype = dtype or sources[0].dtype
     if isinstance(sources[0], MaskReg):
         return MaskReg(issue(call, f"Mask{_instruction(call)}", *(x.value for x in sources), preg.value), dtype)

@@ -19,7 +19,7 @@ from bevel.frontends.pypto.enums import (
 from bevel.frontends.pypto.running import VectorCall, unsupported
 from bevel.frontends.pypto.vf.arithmetic import issue
 from bevel.frontends.pypto.vf.calls import chosen, destination, form_of, merged
-from bevel.frontends.pypto.vf.operands import MaskReg, RegTensor, lacking
+from bevel.frontends.pypto.vf.operands import MaskReg, RegTensor, lacking, one_of_each
 from bevel.targets.ascend.machine import BLOCKS, C_NAMES
 from bevel.targets.ascend.registers import compute, masks, shuffles
 from bevel.targets.ascend.registers.values import Mask, Register, zeroing
@@ -109,7 +109,7 @@ def _select(
     if isinstance(src0, MaskReg) and isinstance(src1, MaskReg):
         return MaskReg(issue(call, "MaskSelect", src0.value, src1.value, preg.value), src0.dtype)
     if isinstance(src0, MaskReg) or isinstance(src1, MaskReg):
-        raise refusal(f"`vf.{call.name}` takes two registers or two masks, not one of each")
+        raise one_of_each(call)
     call.unit.spend()
     return RegTensor(chosen(src0.value, src1.like(src0), preg), src0.dtype)
 
@@ -137,7 +137,7 @@ def _weave(
         halves = weave(call.unit, shuffles.as_lanes(src0.value), shuffles.as_lanes(src1.value), kind.size)
         return tuple(MaskReg(Mask(*x), kind) for x in halves)
     if isinstance(src0, MaskReg) or isinstance(src1, MaskReg):
-        raise refusal(f"`vf.{call.name}` takes two registers or two masks, not one of each")
+        raise one_of_each(call)
     first = src0.viewed(dtype)
     return tuple(RegTensor(x, kind) for x in weave(call.unit, first.value, src1.viewed(dtype).like(first)))
 

@@ -17,6 +17,10 @@ def lacking(message: str, hint: str | None = None) -> BevelError:
     return BevelError("unsupported-dtype", message, calling_line(), hint)
 
 
+def one_of_each(call: VectorCall) -> BevelError:
+    return refusal(f"`vf.{call.name}` takes two registers or two masks, not one of each")
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class RegTensor:
     value: Register
