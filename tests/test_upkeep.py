@@ -60,7 +60,7 @@ def test_the_doctor_tells_working_from_broken_and_missing(tmp_path, monkeypatch)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("BEVEL_GPU", "sm_1")
-    monkeypatch.setattr(doctor, "_TARGETS", ("cpu", "cuda", "cuda-sim"))
+    monkeypatch.setattr(doctor.targets, "NAMES", ("cpu", "cuda", "cuda-sim"))
     monkeypatch.setattr(doctor, "_version", {"numpy": "2.1"}.get)
     status, text = run("doctor")
     rows = {line.split()[0]: line.split(maxsplit=1)[-1] for line in text.splitlines() if line}

@@ -7,8 +7,10 @@ import linecache
 import os
 import sys
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+PLEASE_REPORT = "this is a fault in Bevel, not in your kernel; please report it"
 
 
 class Location(NamedTuple):
@@ -33,11 +35,15 @@ class Location(NamedTuple):
         before = linecache.getline(self.file, self.line)[: max(self.column - 1, 0)]
         return self.column - 1 + len(before.encode(errors="replace")) - len(before)
 
-    def called_from(self, site: Location | None) -> Location:
-        return self._replace(caller=self.caller.called_from(site) if self.caller else site)
-
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" + (f":{self.column}" if self.column else "")
+
+
+def call_chain(loc: Location | None) -> Iterator[Location]:
+    """The place itself, and then each of its callers."""
+    while loc:
+        yield loc
+        loc = loc.caller
 
 
 class BevelError(Exception):
@@ -62,10 +68,7 @@ class BevelError(Exception):
         gutter = " " * len(str(self.location.line)) if self.location else ""
         if self.location:
             lines += excerpt(self.location, gutter)
-            caller = self.location.caller
-            while caller:
-                lines.append(f"{gutter} = note: called from {caller}")
-                caller = caller.caller
+            lines += [f"{gutter} = note: called from {caller}" for caller in call_chain(self.location.caller)]
         lines += [f"{gutter} = {note}" for note in self.notes]
         if self.hint:
             lines.append(f"{gutter} = help: {self.hint}")
@@ -77,7 +80,7 @@ class MissingName(BevelError, AttributeError):  # type: ignore[misc]
 
 
 def internal_error(message: str, location: Location | None = None) -> BevelError:
-    return BevelError("internal", message, location, "this is a fault in Bevel, not in your kernel; please report it")
+    return BevelError("internal", message, location, PLEASE_REPORT)
 
 
 def calling_line() -> Location | None:
@@ -91,6 +94,10 @@ def calling_line() -> Location | None:
 def printable(text: str) -> str:
     """Spell out control characters, so that a user's text cannot drive the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def excerpt(at: Location, gutter: str) -> list[str]:

@@ -58,9 +58,8 @@ def compile_(
     texts: list[str] = []
 
     def emit_variant(ran: launch.Attempt) -> None:
-        chosen, specialise = dataclasses.replace(ran.options, arch=options.arch), targets.target_named(name).specialise
-        chosen = specialise(ran.source, ran.names, chosen, ran.args) if specialise else chosen
-        texts.append(emit_stage(ran.source.kernel, name, emit, chosen, locations))
+        chosen = ran._replace(target=name, options=dataclasses.replace(ran.options, arch=options.arch)).specialised()
+        texts.append(emit_stage(ran.source.kernel, name, emit, chosen.options, locations))
 
     launch.observers.append(emit_variant)
     os.environ.update(BEVEL_TARGET=targets.DEFAULT, BEVEL_CPU="native")
@@ -92,7 +91,7 @@ def opt(
     from bevel.passes.runner import lower
     from bevel.tools.lowering import read_bytes, read_file
 
-    steps = [targets.pass_named(name) for name in passes.replace(",", " ").split()]
+    steps = [targets.pass_named(name) for name in targets.pass_names(passes)]
     options = dataclasses.replace(settings.current().options, disabled=frozenset())
     kernel = read_bytes(sys.stdin.buffer.read, "<stdin>") if str(file) == "-" else read_file(file)
     try:

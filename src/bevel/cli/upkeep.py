@@ -3,7 +3,7 @@
 import typer
 
 from bevel.cli.output import standard_output
-from bevel.errors import printable
+from bevel.errors import counted, printable
 
 cache_app = typer.Typer()
 
@@ -21,8 +21,8 @@ def show_cache(context: typer.Context) -> None:
     from bevel.runtime import cache
 
     if context.invoked_subcommand is None:
-        usage = cache.usage(cache.entries())
-        print(f"folder   {printable(str(cache.directory() or cache.NOWHERE))}", file=(file := standard_output()))
+        usage, file = cache.usage(cache.entries()), standard_output()
+        print(f"folder   {printable(str(cache.directory() or cache.NOWHERE))}", file=file)
         print(f"entries  {usage.entries:,}\nsize     {usage.size}", file=file)
 
 
@@ -32,4 +32,4 @@ def clear() -> None:
     from bevel.runtime import cache
 
     usage = cache.clear()
-    print(f"Removed {usage.entries:,} {'entry' if usage.entries == 1 else 'entries'} ({usage.size}).")
+    print(f"Removed {counted(usage.entries, 'entry', 'entries')} ({usage.size}).")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bevel.errors import Location
+from bevel.errors import Location, call_chain
 from bevel.ir.nodes import Const, Kernel, Op, Region, Value, const
 from bevel.ir.types import F64, I1, I32, DType
 
@@ -86,11 +86,8 @@ class _Printer:
         return ", ".join(map(self.use, values))
 
     def at(self, loc: Location | None) -> str:
-        places = []
-        while loc and self.locations:
-            places.append(f" at {json.dumps(loc.file)}:{loc.line}:{loc.column}")
-            loc = loc.caller
-        return "".join(places)
+        places = call_chain(loc) if self.locations else ()
+        return "".join(f" at {json.dumps(place.file)}:{place.line}:{place.column}" for place in places)
 
     def region(self, head: str, region: Region, indent: str, loc: Location | None) -> None:
         params = ", ".join(f"{self.define(param)}: {param.type}" for param in region.params)

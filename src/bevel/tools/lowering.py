@@ -58,8 +58,7 @@ def lower_trace(
 
 def steps_of(target: str | None, passes: Sequence[str] | None) -> Sequence[Pass]:
     pipeline = targets.target_named(target or settings.current().target).pipeline
-    names = passes.replace(",", " ").split() if isinstance(passes, str) else passes
-    return pipeline if names is None else list(map(targets.pass_named, names))
+    return pipeline if passes is None else list(map(targets.pass_named, targets.pass_names(passes)))
 
 
 def kernels_of(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[Kernel, Options]]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from bevel.driver import launch, tuning
-from bevel.errors import BevelError, calling_line
+from bevel.errors import BevelError, calling_line, counted
 from bevel.runtime.program import Source
 from bevel.tools.check.findings import Finding
 from bevel.tools.check.launching import CheckedKernel, CheckedLaunch, Shadow
@@ -40,10 +40,9 @@ class Checker:
         return len(self._shadow.cells.block)
 
     def __str__(self) -> str:
-        errors = len(self.errors)
-        counts = (errors, "error", "s"), (len(self.findings) - errors, "warning", "s"), (self.launches, "launch", "es")
-        summary = "{}, {} in {}".format(*(f"{count:,} {word}{ending * (count != 1)}" for count, word, ending in counts))
-        return "\n\n".join([*map(str, self.findings), f"bevel check: {summary}"])
+        errors, warnings = counted(len(self.errors), "error"), counted(len(self.findings) - len(self.errors), "warning")
+        summary = f"bevel check: {errors}, {warnings} in {counted(self.launches, 'launch', 'launches')}"
+        return "\n\n".join([*map(str, self.findings), summary])
 
     def _record(self, finding: Finding) -> None:
         known = self._by_place.setdefault((finding.kind, *finding.location[:3]), finding)

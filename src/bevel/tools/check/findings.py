@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from bevel.errors import Location, excerpt, printable
+from bevel.errors import Location, call_chain, counted, excerpt, printable
 
 KINDS = {
     "out-of-bounds": "An access falls outside its argument's view.",
@@ -42,10 +42,8 @@ class Finding:
         places = [self.location, *(other.location for other in self.related)]
         gutter = " " * max(len(str(place.line)) for place in places)
         lines = [f"{self.severity}[{self.kind}]: {self.message}", *excerpt(self.location, gutter)]
-        caller, notes = self.location.caller, [*self.notes, f"{self.count:,} lane{'s' * (self.count != 1)} in all"]
-        while caller:
-            notes.append(f"called from {caller}")
-            caller = caller.caller
+        callers = (f"called from {caller}" for caller in call_chain(self.location.caller))
+        notes = [*self.notes, f"{counted(self.count, 'lane')} in all", *callers]
         lines += [f"{gutter} = note: {note}" for note in notes]
         for other in self.related:
             lines += [f"note: {other.message}", *excerpt(other.location, gutter)]

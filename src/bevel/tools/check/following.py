@@ -128,15 +128,7 @@ class Follower(Rewriter):
             moved = {kind: b(ops.GATHER, whole(0, kind), args[1], **op.attrs) for kind in sorted(kinds)}
             return {kind: rules.merged([tile, taints[1].get(kind, CLEAN)]) for kind, tile in moved.items()}
         if op.kind is ops.HISTOGRAM:
-            counted = (
-                rules.e(args[1]) & rules.e(args[0]).below(op.shape[0]) if args[0].dtype.bits > 16 else rules.e(args[1])
-            )
-            return {
-                Kind.UNDEFINED: rules.along(rules.only(rules.e(args[1]), whole(0, Kind.UNDEFINED)), 0),
-                Kind.SPOILED: rules.along(
-                    rules.only(counted, rules.merged([whole(0, Kind.PADDING), whole(0, Kind.SPOILED)])), 0
-                ),
-            }
+            return rules.histogram(args, op.shape[0], lambda kind: whole(0, kind))
         return {}
 
     def with_combiner(self, op: Op) -> Sequence[Value]:
@@ -229,13 +221,8 @@ class Follower(Rewriter):
 
     def get(self, op: Op) -> Sequence[Value]:
         indices = self.each(op.args[1:])
-        self.taint(
-            op.result,
-            {
-                kind: self.b.emit(op.kind, [buffer, *indices], op.attrs)[0]
-                for kind, buffer in self.of(op.args[0]).items()
-            },
-        )
+        buffers = self.of(op.args[0]).items()
+        self.taint(op.result, {kind: self.b.emit(op.kind, [buffer, *indices], op.attrs)[0] for kind, buffer in buffers})
         return self.copy(op)
 
     def put(self, op: Op) -> Sequence[Value]:

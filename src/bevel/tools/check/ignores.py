@@ -8,18 +8,15 @@ import linecache
 import re
 import tokenize
 
-from bevel.errors import Location
+from bevel.errors import Location, call_chain
 
 _COMMENT = re.compile(r"\bbevel:\s*ignore\b(?:\s*\[([^\]]*)\])?")
 _EVERY_KIND = "*"
 
 
 def is_ignored(kind: str, place: Location | None) -> bool:
-    while place:
-        if {kind, _EVERY_KIND} & _ignored("".join(linecache.getlines(place.file))).get(place.line, set()):
-            return True
-        place = place.caller
-    return False
+    kinds = (_ignored("".join(linecache.getlines(x.file))).get(x.line, ()) for x in call_chain(place))
+    return any(kind in some or _EVERY_KIND in some for some in kinds)
 
 
 @functools.lru_cache(maxsize=64)

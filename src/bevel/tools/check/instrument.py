@@ -109,7 +109,7 @@ class _Instrumenter(Follower):
             return self.access(op)
         if op.kind is ops.PARALLEL:
             return self.parallel(op)
-        if op.kind in (ops.GET, ops.PUT, ops.FETCH_UPDATE) and op.args[0] in self.contested:
+        if op.kind in ops.ELEMENT_OPS and op.args[0] in self.contested:
             self.watch_buffer(op)
         return super().visit(op)
 
@@ -187,9 +187,8 @@ class _Instrumenter(Follower):
         flat: Value = const(0, I64)
         for index, stride in zip(indices, row_major_strides(buffer.shape) if len(indices) > 1 else [1]):
             flat = b(ops.ADD, flat, b(ops.MUL, b.cast(index, I64), stride))
-        self.scan(
-            number, flat, TRUE, [self[op.args[1]], b.get(self[buffer], indices)] if op.kind is ops.PUT else [], op
-        )
+        new_and_old = [self[op.args[1]], b.get(self[buffer], indices)] if op.kind is ops.PUT else []
+        self.scan(number, flat, TRUE, new_and_old, op)
 
     def access(self, op: Op) -> Sequence[Value]:
         b, rules, shape, masks = self.b, self.rules, op.shape, self.each(op.many("mask"))

@@ -86,15 +86,8 @@ class CheckedLaunch:
         scan_arguments = np.frombuffer(scan.pack(1, 1, 1, [state.ctypes.data]), np.int64)
         state[State.CLOCK] = state[State.LAUNCH_START] = self.shadow.clock + 1
         state[State.IS_SYNCHRONISED] = self.kernel.is_synchronised
-        arrays = (
-            self.tables.sites,
-            self.addresses,
-            self.values,
-            self.verdicts,
-            self.origins,
-            self.tables.quick,
-            self.starts,
-        )
+        per_lane = self.addresses, self.values, self.verdicts, self.origins
+        arrays = self.tables.sites, *per_lane, self.tables.quick, self.starts
         state[State.SITES : State.SCAN] = [array.ctypes.data for array in arrays]
         state[State.SCAN], state[State.SCAN_ARGUMENTS] = scan.library["run"], scan_arguments.ctypes.data
         state[State.HANDLER], state[State.PYTHON] = id(handler), scan.pool.library["bevel_call_python"]
@@ -163,17 +156,17 @@ class CheckedLaunch:
             return f"`{name}`", [f"this is element {element} of `{name}`, whose shape is {list(shape)}"]
         if not site.arguments:
             return "memory", []
-        regions = self.regions
-        argument = self.arguments[
-            min(
-                site.arguments,
-                key=lambda k: max(regions[k].start - address, address - regions[k].start - regions[k].span),
-            )
-        ]
+        argument = self.arguments[min(site.arguments, key=lambda k: self.regions[k].distance_to(address))]
         if argument.view is None:
             return f"`{argument.name}`", []
         layout = f"whose shape is {list(argument.view.shape)} and strides are {list(argument.view.strides)}"
         return f"`{argument.name}`", [f"this is {argument.element(address)} of `{argument.name}`, {layout}"]
+
+    def lane_name(self, lane: int) -> str:
+        """Such as `lane (3, 0) of `, or nothing for a scalar outside any parallel loop."""
+        rank = self.site.loop_rank
+        indices = self.state[State.ITERATION :][:rank] if rank else np.unravel_index(lane, self.site.shape)
+        return f"{'iteration' if rank else 'lane'} ({', '.join(map(str, indices))}) of " if len(indices) else ""
 
     def report(
         self,
@@ -190,20 +183,9 @@ class CheckedLaunch:
         if any(is_ignored(kind, x) for x in (place, *(other.location for other in related))):
             return False
         name, notes = self.target(int(lanes[0]))
-        indices = (
-            self.state[State.ITERATION :][: site.loop_rank]
-            if site.loop_rank
-            else np.unravel_index(lanes[0], site.shape)
-        )
-        lane = (
-            f"{'iteration' if site.loop_rank else 'lane'} ({', '.join(map(str, indices))}) of " if len(indices) else ""
-        )
-        notes.append(f"first in {lane}program {self.ids(program)} of `{kernel.name}`")
-        self.record(
-            Finding(
-                kind, place, kernel.name, message(name), hint or wording.HINTS[kind], notes, list(related), len(lanes)
-            )
-        )
+        notes.append(f"first in {self.lane_name(int(lanes[0]))}program {self.ids(program)} of `{kernel.name}`")
+        hint = hint or wording.HINTS[kind]
+        self.record(Finding(kind, place, kernel.name, message(name), hint, notes, list(related), len(lanes)))
         return True
 
     def related(self, site: Site, message: str) -> list[Related]:
@@ -213,34 +195,32 @@ class CheckedLaunch:
         (kind, role), origins = USES[use], self.lanes(self.origins)
         for number in np.unique(origins[origins != 0]):
             origin, message = self.kernel.sites[number], functools.partial(wording.taint_message, kind, role, self.site)
-            related, hint = (
-                self.related(origin, wording.origin_message(kind, origin)),
-                wording.UNWRITTEN_HINT * (origin.op == "alloc"),
-            )
+            related = self.related(origin, wording.origin_message(kind, origin))
+            hint = wording.UNWRITTEN_HINT * (origin.op == "alloc")
             self.report(wording.KIND_OF_TAINT[kind], np.flatnonzero(origins == number), program, message, related, hint)
 
     def on_verdicts(self, number: int, program: int) -> None:
         verdicts, noun = self.lanes(self.verdicts), wording.noun(self.site)
         outside, racing = np.flatnonzero(verdicts == Verdict.OUTSIDE), np.flatnonzero(verdicts == Verdict.RACE)
-        if len(outside) and not self.report(
-            "out-of-bounds", outside, program, lambda name: f"this {noun} falls outside {name}"
-        ):
-            verdicts[outside] = Verdict.FINE
+        if len(outside):
+            is_wanted = self.report("out-of-bounds", outside, program, lambda name: f"this {noun} falls outside {name}")
+            if not is_wanted:  # so the access is carried out
+                verdicts[outside] = Verdict.FINE
         if len(racing):
-            stamp = int(self.addresses[len(verdicts) + racing[0]])
-            other, then = self.kernel.sites[stamp >> SITE_SHIFT & MOST_SITES - 1], stamp >> CLOCK_SHIFT
-            rival = (
-                self.ordering.program_at(then)
-                if self.kernel.is_synchronised
-                else bisect.bisect(self.starts, then, hi=program + 1) - 1
-            )
-            who = (
-                f"program {self.ids(rival)}"
-                if rival != program
-                else f"another {'iteration' if self.site.loop_rank else 'lane'}"
-            )
+            other, who = self.rival(int(self.addresses[len(verdicts) + racing[0]]), program)
             related = self.related(other, f"the other side is this {wording.noun(other)}, in {who}")
             self.report("race", racing, program, lambda name: f"this {noun} races with {who} on {name}", related)
+
+    def rival(self, stamp: int, program: int) -> tuple[Site, str]:
+        """Where the stamped access was made, and by whom."""
+        site, then = self.kernel.sites[stamp >> SITE_SHIFT & MOST_SITES - 1], stamp >> CLOCK_SHIFT
+        if self.kernel.is_synchronised:
+            other = self.ordering.program_at(then)
+        else:
+            other = bisect.bisect(self.starts, then, hi=program + 1) - 1
+        if other != program:
+            return site, f"program {self.ids(other)}"
+        return site, f"another {'iteration' if self.site.loop_rank else 'lane'}"
 
 
 _HANDLERS: dict[int, Callable[[CheckedLaunch, int, int], bool | None]] = {

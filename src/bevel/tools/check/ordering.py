@@ -38,6 +38,5 @@ class Ordering:
     def ordered_range(self, time: int) -> tuple[int, int]:
         """The times of the segment that holds this one, if that is behind the running program. Otherwise none."""
         segment = bisect.bisect(self.starts, time) - 1
-        return (
-            (self.starts[segment], self.starts[segment + 1]) if self.known[self.programs[-1]] >> segment & 1 else (0, 0)
-        )
+        is_behind = self.known[self.programs[-1]] >> segment & 1
+        return (self.starts[segment], self.starts[segment + 1]) if is_behind else (0, 0)

@@ -38,6 +38,10 @@ class Region:
     def span(self) -> int:
         return self.run + sum(stride * (extent - 1) for stride, extent in self.axes)
 
+    def distance_to(self, address: int) -> int:
+        """Negative for an address inside."""
+        return max(self.start - address, address - self.start - self.span)
+
     def row(self, cells: int, is_on_chip: bool = False) -> list[int]:
         shadow = 0 if self.first_cell is None else cells + self.first_cell * CELL_BYTES
         row = [self.start, self.span, self.run, shadow, self.unit.bit_length() - 1, is_on_chip, len(self.axes)]
@@ -74,11 +78,8 @@ class Argument:
             for stride, extent in zip(self.view.strides, self.view.shape)
             if extent > 1
         ]
-        start, run, axes = (
-            self.address + sum(min(stride, 0) * (extent - 1) for stride, extent in walks),
-            self.size,
-            list[tuple[int, int]](),
-        )
+        start = self.address + sum(min(stride, 0) * (extent - 1) for stride, extent in walks)
+        run, axes = self.size, list[tuple[int, int]]()
         for stride, extent in sorted((abs(stride), extent) for stride, extent in walks):
             if not axes and stride <= run:
                 run += stride * (extent - 1)
@@ -150,34 +151,22 @@ class Tables:
             for region in (regions[k] for k in site.arguments or ()):
                 region.unit = min(region.unit, site.size)
                 region.is_written |= site.action in (Action.WRITE, Action.ATOMIC)
-        self.cell_count = _assign_cells(list(regions.values()))
+        cell_count = _assign_cells(list(regions.values()))
         on_chip = {site.buffer: Region(0, math.prod(site.buffer[1])) for site in accesses.values() if site.buffer}
         for region in on_chip.values():
-            region.first_cell, self.cell_count = self.cell_count, self.cell_count + region.run
-        shadow, anywhere = cells.reserve(self.cell_count), Region(*ANYWHERE)
+            region.first_cell, cell_count = cell_count, cell_count + region.run
+        shadow, anywhere = cells.reserve(cell_count), Region(*ANYWHERE)
         rows: dict[object, list[list[int]]] = {}
         for site in accesses.values():
             if (key := site.buffer or site.arguments) not in rows:
-                chosen = (
-                    [on_chip[site.buffer]]
-                    if site.buffer
-                    else [regions[k] for k in site.arguments]
-                    if site.arguments
-                    else [anywhere]
-                )
-                rows[key] = [region.row(shadow, bool(site.buffer)) for region in chosen]
+                chosen = [on_chip[site.buffer]] if site.buffer else [regions[k] for k in site.arguments or ()]
+                rows[key] = [region.row(shadow, bool(site.buffer)) for region in chosen or [anywhere]]
         self.views = {key: np.array(table, np.int64) for key, table in rows.items()}
         self.sites, self.quick = np.zeros((len(sites), len(SiteField)), np.int64), np.zeros((len(sites), 2), np.int64)
         for number, site in accesses.items():
             views = self.views[key := site.buffer or site.arguments]
-            self.sites[number] = (
-                math.prod(site.shape),
-                site.action or 0,
-                site.size,
-                site.loop_rank > 0,
-                views.ctypes.data,
-                len(views),
-            )
+            lanes, is_in_loop = math.prod(site.shape), site.loop_rank > 0
+            self.sites[number] = lanes, site.action or 0, site.size, is_in_loop, views.ctypes.data, len(views)
             first = rows[key][0]
             if not first[ViewField.CELLS] and not first[ViewField.RANK]:
                 self.quick[number] = first[ViewField.START], max(first[ViewField.SPAN] - site.size + 1, 0)

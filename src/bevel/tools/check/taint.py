@@ -32,6 +32,7 @@ _MAY_WRAP = (ops.ADD, ops.SUB, ops.MUL, ops.SHL)
 # The other ops scramble or cut bits, as hashes and random numbers do with what they wrap on purpose.
 _PASSES_WRAPS = (*_MAY_WRAP, ops.DIV, ops.MIN, ops.MAX, ops.ABS, ops.SELECT, ops.ADDPTR, ops.CAST, ops.BITCAST)
 _EXTREMES = (ops.MIN, ops.MAX, ops.MINIMUM, ops.MAXIMUM, ops.MINU, ops.MAXU)
+_MAKE_NO_NAN = (ops.SELECT, ops.CAST, ops.BITCAST, ops.NEG, ops.ABS, *_EXTREMES)
 
 
 def possible_kinds(kernel: Kernel) -> dict[Value, set[Kind]]:
@@ -115,11 +116,7 @@ class Rules:
                     self._unless_ignored(op, kind, args, result, parts, k, covers) for k in range(len(args))
                 )
         padding = self.merged(taint.get(Kind.PADDING, CLEAN) for taint in taints)
-        if (
-            padding is not CLEAN
-            and result.dtype.is_float
-            and op.kind not in (ops.SELECT, ops.CAST, ops.BITCAST, ops.NEG, ops.ABS, *_EXTREMES)
-        ):
+        if padding is not CLEAN and result.dtype.is_float and op.kind not in _MAKE_NO_NAN:
             is_new_nan = functools.reduce(
                 lambda so_far, x: so_far & self.e(x).eq(self.e(x)), args, self.e(result).ne(self.e(result))
             )
@@ -196,18 +193,22 @@ class Rules:
         spoiled = self.only(differs & self.e(found[Kind.PADDING]).eq(0), spread(self.only(value.ne(nothing), padding)))
         return found | {Kind.SPOILED: self.merged([found.get(Kind.SPOILED, CLEAN), spoiled])}
 
+    def histogram(self, args: Sequence[Value], bins: int, taint_of: Callable[[Kind], Value]) -> Taints:
+        """Padding does no harm in a lane that falls in no bin."""
+        x, mask = map(self.e, args)
+        counted = mask & x.below(bins) if x.dtype.bits > 16 else mask
+        undefined = self.along(self.only(mask, taint_of(Kind.UNDEFINED)), 0)
+        padded = self.merged([taint_of(Kind.PADDING), taint_of(Kind.SPOILED)])
+        return {Kind.UNDEFINED: undefined, Kind.SPOILED: self.along(self.only(counted, padded), 0)}
+
     def dot(self, args: Sequence[Value], result: Value, taints: Sequence[Taints]) -> Taints:
         b, rank = self.b, len(result.shape)
         inner = rank - 1, rank - 2
 
         def across(taint: Value, side: int, combine: str = "maxu") -> Value:
             """From an operand's rows or columns to the result's."""
-            reduced = self.along(taint, inner[side], combine)
-            return (
-                b.reshape(reduced, (*reduced.shape[: inner[side]], 1, *reduced.shape[inner[side] :]))
-                if reduced.shape
-                else reduced
-            )
+            reduced, axis = self.along(taint, inner[side], combine), inner[side]
+            return b.reshape(reduced, (*reduced.shape[:axis], 1, *reduced.shape[axis:])) if reduced.shape else reduced
 
         found = {
             kind: self.merged(

@@ -35,6 +35,11 @@ def may_have_fixes(function: JitFunction) -> bool:
                 if _is_neutral(node.op, node.value):
                     return True
                 operands.append(node.value)
+    return _has_a_mask(function, operands, definitions)
+
+
+def _has_a_mask(function: JitFunction, operands: list[ast.expr], definitions: list[tuple[ast.expr, ast.expr]]) -> bool:
+    """Whether an operand may be made from a comparison. `definitions` has each assignment's target and value."""
     masks: set[str] = set()
 
     def may_be_mask(node: ast.AST) -> bool:

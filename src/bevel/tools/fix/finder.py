@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,6 +33,9 @@ class _Finding(NamedTuple):
     site: Site
     replacement: Replacement
     reason: str
+
+
+_Search = Callable[[JitFunction, Lifted], Iterator[_Finding]]
 
 
 def find_fixes(
@@ -67,25 +70,26 @@ class _Finder:
         """
         try:
             lifted = self.lift(function)
-            for search, is_unsafe in (
-                (self.by_known_values, False),
-                (self.by_live_lanes, False),
-                (self.if_finite, True),
-            ):
-                if is_unsafe and self.unsafe:
-                    lifted = self.lift(function, ignore_zero_sign=True)
-                if (self.unsafe or not is_unsafe) and (findings := list(search(function, lifted))):
-                    plain = self.lift(function, assume_floats=False, ignore_zero_sign=is_unsafe)
-                    certain = {(found.site.node, found.replacement) for found in search(function, plain)}
-                    for found in findings:
-                        notes = [reasons.IF_FINITE] * is_unsafe
-                        if (found.site.node, found.replacement) not in certain:
-                            notes.append(reasons.assumed_floats(lifted, found.site.removable.op))
-                        self.accept(function, found, notes)
-                    return True
+            if self.apply(self.by_known_values, function, lifted) or self.apply(self.by_live_lanes, function, lifted):
+                return True
+            if self.unsafe:
+                return self.apply(self.if_finite, function, self.lift(function, ignore_zero_sign=True), is_unsafe=True)
         except NotUnderstood:
             pass
         return False
+
+    def apply(self, search: _Search, function: JitFunction, lifted: Lifted, is_unsafe: bool = False) -> bool:
+        """Accept all that the search finds. A second search tells which findings rest on the loads being of floats."""
+        if not (findings := list(search(function, lifted))):
+            return False
+        plain = self.lift(function, assume_floats=False, ignore_zero_sign=is_unsafe)
+        certain = {(found.site.node, found.replacement) for found in search(function, plain)}
+        for found in findings:
+            notes = [reasons.IF_FINITE] * is_unsafe
+            if (found.site.node, found.replacement) not in certain:
+                notes.append(reasons.assumed_floats(lifted, found.site.removable.op))
+            self.accept(function, found, notes)
+        return True
 
     def lift(self, function: JitFunction, assume_floats: bool = True, ignore_zero_sign: bool = False) -> Lifted:
         return lift(function, self.functions, self.replaced, assume_floats, ignore_zero_sign)

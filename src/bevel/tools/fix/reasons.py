@@ -22,11 +22,10 @@ def known(lifted: Lifted, analysis: KnownValues, site: Site, kept: ast.expr, val
         side = "false" if kept is site.operands[1] else "true"
         claim = f"{_say(kept)} is {_say(others[1])} wherever {_say(others[0])} is {side}"
     elif isinstance(site.node, ast.Call):
-        bounds = " and ".join(map(_say, others))
-        where = "between" if others[1:] else "below" if op.kind is ops.MAX else "above"
-        if not others:
-            return f"{_say(kept)} is never negative"
-        return f"{_say(kept)} is {'always' if others[1:] else 'never'} {where} {bounds}"
+        if len(others) == 2:
+            return f"{_say(kept)} is always between {_say(others[0])} and {_say(others[1])}"
+        limit = f"{'below' if op.kind is ops.MAX else 'above'} {_say(others[0])}" if others else "negative"
+        return f"{_say(kept)} is never {limit}"
     else:
         verb = {ops.MUL: "multiplying by", ops.ADD: "adding", ops.SUB: "subtracting"}[op.kind]
         if any(isinstance(arg, Const) for arg in op.args):

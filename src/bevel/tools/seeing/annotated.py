@@ -6,11 +6,11 @@ import ast
 import linecache
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from bevel.analysis.source_terms import syntax_of
-from bevel.errors import Location
+from bevel.errors import Location, call_chain
 from bevel.ir.nodes import Kernel
 from bevel.runtime.insight import Note
 
@@ -44,12 +44,6 @@ class Annotated:
             ]
             for file, start, end in _spans([place for loc in dict.fromkeys(locs) for place in call_chain(loc)])
         ]
-
-
-def call_chain(loc: Location | None) -> Iterator[Location]:
-    while loc:
-        yield loc
-        loc = loc.caller
 
 
 def _spans(places: Sequence[Location]) -> list[tuple[str, int, int]]:

@@ -16,7 +16,7 @@ from bevel.ir.nodes import Kernel, Op
 from bevel.ir.ops.rules import box_lanes, box_slices
 from bevel.ir.types import Array
 from bevel.runtime.insight import Cells, Lowering, Note, Panel
-from bevel.tools.seeing.mask_parts import Leaf, Site, leaves, sites_in
+from bevel.tools.seeing.mask_parts import Leaf, Site, leaves, masks_of, sites_in
 from bevel.tools.seeing.replay import Replay, Replayed, Run
 from bevel.tools.seeing.verify import describe_problem
 
@@ -151,8 +151,7 @@ class _Watched(Replayed):
         return [span.stop if extent > _LONGEST_AXIS else extent for span, extent in zip(spans, loop.shape)]
 
     def passes(self, op: Op) -> Array:
-        masks = op.args[:1] if op.kind is ops.SELECT else op.many("mask")
-        return np.asarray(functools.reduce(np.logical_and, [self[mask] for mask in masks], np.array(True)))
+        return np.asarray(functools.reduce(np.logical_and, [self[mask] for mask in masks_of(op)], np.array(True)))
 
     def lanes_of(self, op: Op, parts: Sequence[Leaf]) -> Array:
         in_box = box_lanes(self, op, op.shape)

@@ -15,10 +15,8 @@ from bevel.ir.nodes import TRUE, Const, Op, Region, Value, is_const
 from bevel.passes.split_masks import BoxFinder
 from bevel.runtime.insight import Lowering, Note
 
-_MOST_MASKS, _MOST_COPIES = (
-    4,
-    64,
-)  # shown and looked at, for one op of the source, which an unrolled loop may repeat without end
+# Shown and looked at, for one op of the source, which an unrolled loop may repeat without end.
+_MOST_MASKS, _MOST_COPIES = 4, 64
 _MOST_STEPS = 64  # in taking a mask apart; what is left then counts as whole parts
 
 
@@ -35,9 +33,12 @@ class Leaf(NamedTuple):
     holds: bool
 
 
+def masks_of(op: Op) -> tuple[Value, ...]:
+    return op.args[:1] if op.kind is ops.SELECT else op.many("mask")
+
+
 def leaves(op: Op) -> Iterator[Leaf]:
-    masks = op.args[:1] if op.kind is ops.SELECT else op.many("mask")
-    pending = [Leaf(mask, {axis: axis for axis in walked_axes(mask.shape)}, True) for mask in reversed(masks)]
+    pending = [Leaf(mask, {axis: axis for axis in walked_axes(mask.shape)}, True) for mask in reversed(masks_of(op))]
     for step in itertools.count():
         if not pending:
             return

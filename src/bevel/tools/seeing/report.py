@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 
 import bevel
-from bevel.errors import BevelError, Location
+from bevel.errors import BevelError, Location, call_chain
 from bevel.ir.diff import Listing
 from bevel.runtime.files import write_output
 from bevel.runtime.insight import Cells, Note, Panel, Picture
-from bevel.tools.seeing.annotated import call_chain
 from bevel.tools.seeing.trace import Failure, Trace
 
 FORMAT_VERSION = 1

@@ -9,16 +9,16 @@ no such op reaches does not move, and one in a kernel without any has to keep ev
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from bevel.ir import numerics, ops
-from bevel.ir.interpreter import Launch
-from bevel.ir.nodes import Kernel, Op, Value
+from bevel.ir.nodes import Op, Value
 from bevel.ir.types import F32, Array, DType
-from bevel.tools.seeing.replay import Machine, Replayed, Run
+from bevel.tools.seeing.replay import Machine, Replayed
 
 _MARGIN = 4  # on top of the largest movement that was seen
 _SEEDS = 12  # two disturbances often cancel by chance, but not this many times over
@@ -59,19 +59,9 @@ def _ulp(values: Array, dtype: DType) -> Array:
 
 
 class _Disturbed(Replayed):
-    def __init__(
-        self,
-        fuses: bool,
-        seed: int,
-        sign: int,
-        run: Run,
-        kernel: Kernel,
-        launch: Launch,
-        number: int,
-        spin: Callable[[], None],
-    ) -> None:
-        super().__init__(run, kernel, launch, number, spin)
-        self.fuses_floats, self.sign, self.random = fuses, sign, np.random.default_rng([seed, number])
+    def __init__(self, fuses: bool, seed: int, sign: int, *for_replay: Any) -> None:
+        super().__init__(*for_replay)
+        self.fuses_floats, self.sign, self.random = fuses, sign, np.random.default_rng([seed, self.number])
 
     def step(self, op: Op) -> Sequence[Array]:
         if not is_inexact(op, self.fuses_floats):

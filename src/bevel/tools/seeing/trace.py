@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from bevel.errors import BevelError
+from bevel.errors import PLEASE_REPORT, BevelError, counted
 from bevel.ir.diff import Diff, Listing
 from bevel.ir.nodes import Kernel
 from bevel.passes.runner import Options, Pass, PassRecord, lower
@@ -89,7 +89,7 @@ class Trace:
     def fault(self) -> BevelError | None:
         if self.wrong is None or (fault := self.wrong.fault) is None:
             return None
-        hint = "this is a fault in Bevel, not in your kernel; please report it"
+        hint = PLEASE_REPORT
         if fault.unchecked:
             names = ", ".join(f"`{self.records[stage].name}`" for stage in fault.unchecked)
             hint = f"the cause may be earlier: the IR after {names} is too long to interpret"
@@ -114,7 +114,7 @@ class Trace:
         if not any(counts):
             return "not verified: a program takes too long to interpret"
         least, most = min(filter(None, counts)), max(counts)
-        programs = f"{least:,} to " * (least < most) + f"{most:,} of {total:,} program" + "s" * (total > 1)
+        programs = f"{least:,} to " * (least < most) + f"{most:,} of {counted(total, 'program')}"
         text = f"verified: the same result after {len(done)} of the {len(changing)} passes that changed the IR"
         text += ", and from the compiled code" * bool(counts[-1]) + f", on {programs}"
         text += f" of {len(checked)} launches" * (len(checked) > 1)

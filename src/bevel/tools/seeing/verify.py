@@ -81,10 +81,8 @@ class _Expected:
                     break
             if wrong.any():
                 at, count = int(wrong.argmax()), f"{int(wrong.sum()):,} of {len(wrong):,} elements differ"
-                place = self.replay.element_name(int(addresses[at]))
-                return f"`{place}` is {values[at]!s} and should be {want[at]!s} ({count})", self.run.writer_of(
-                    int(addresses[at])
-                )
+                place, writer = self.replay.element_name(int(addresses[at])), self.run.writer_of(int(addresses[at]))
+                return f"`{place}` is {values[at]!s} and should be {want[at]!s} ({count})", writer
         return None
 
     def compare(self, run: Run) -> tuple[str, Location | None] | None:
@@ -136,9 +134,7 @@ class Verifier:
     def check_compiled_code(self) -> None:
         """Call this once the real launch has run. With atomics or a clock, a program's result is not its own."""
         stage, kinds = len(self.lowering.records), {op.kind for op in self.lowering.first.body.walk()}
-        if self.verdict.fault or self.verdict.excuse or not stage:
-            return
-        if kinds & {ops.ATOMIC, ops.CLOCK}:
+        if self.verdict.fault or self.verdict.excuse or not stage or kinds & {ops.ATOMIC, ops.CLOCK}:
             return
         for expected in self.expected:
             if found := expected.mismatch(expected.read(self.replay.real)):
