@@ -3,7 +3,7 @@
 Each cell is a first launch of one program, in a process of its own, from TTIR or from the tile language's Python.
 For `cuda` it is a compile through NVRTC with no launch. Time is CPU time; memory is the rise in the resident peak,
 less the pages of libraries.
-With no shape named it takes four kernels, in a few minutes; `all` takes every shape in both languages.
+With no shape named it takes four kernels, in about five minutes; `all` takes every shape in both languages.
 """
 
 import multiprocessing
