@@ -38,9 +38,8 @@ class _Bufferizer(Rewriter):
         self.homes: dict[Value, Value] = {}
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if not any(value.shape and not value.type.scope for value in (*op.operands, *op.results)) and not (
-            op.kind in ops.ACCESSES and op.shape
-        ):
+        has_tiles = any(value.shape and not value.type.scope for value in (*op.operands, *op.results))
+        if not has_tiles and not (op.kind in ops.ACCESSES and op.shape):
             return self.copy(op)
         if op.results and op.results[0] in self.placement.lazy:
             return []
@@ -86,9 +85,8 @@ class _Bufferizer(Rewriter):
             index = b(ops.SELECT, in_first, at[axis], b(ops.SUB, at[axis], half))
             return b(ops.SELECT, in_first, *(read_at(part, index) for part in op.args))
         if op.kind is ops.GATHER:
-            return read_at(
-                source, b.cast(b(ops.MINU, b.cast(read(op.args[1]), I64, True), source.shape[axis] - 1), I32)
-            )
+            in_range = b(ops.MINU, b.cast(read(op.args[1]), I64, unsigned=True), source.shape[axis] - 1)
+            return read_at(source, b.cast(in_range, I32))
         if (axes := ops.source_axes(op)) is not None:
             index_of = dict(zip(axes, at))
             return self.reader(tuple(index_of.get(old, const(0)) for old in range(len(source.shape))), memo)(source)

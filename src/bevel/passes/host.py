@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from bevel.analysis.footprints import values_used
 from bevel.ir import ops
 from bevel.ir.builder import given
-from bevel.ir.nodes import Kernel, Op, Region, Value
+from bevel.ir.nodes import Kernel, Op, OpDef, Region, Value
 from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import F64, I8, I32, I64, DType, Type, pointer_to
 from bevel.passes.runner import Options, compiler_pass
@@ -32,6 +32,10 @@ def split_host_device(kernel: Kernel, options: Options) -> Kernel:
             needed.update(values_used(op))
             kept.append(op)
     return dataclasses.replace(kernel, body=Region(kernel.params, kept[::-1]), host=host)
+
+
+def host_ops(kernel: Kernel, kind: OpDef) -> list[Op]:
+    return [op for op in kernel.host.ops if op.kind is kind] if kernel.host else []
 
 
 @compiler_pass("pack")

@@ -35,11 +35,9 @@ def _step_dtype(value: Value) -> DType:
 
 
 def _shifted(b: Builder, origin: Value, distance: Value) -> Value:
-    return (
-        origin
-        if distance is const(0, distance.dtype)
-        else b(ops.ADDPTR if origin.dtype.is_pointer else ops.ADD, origin, distance)
-    )
+    if distance is const(0, distance.dtype):
+        return origin
+    return b(ops.ADDPTR if origin.dtype.is_pointer else ops.ADD, origin, distance)
 
 
 class _Inductions(Rewriter):
@@ -86,11 +84,8 @@ class _Inductions(Rewriter):
         bodies = [lambda r=r, y=y: self.inline(Region((), r.ops, y), ()) for r, y in zip(op.regions, arms)]
         results = list(self.b.branch(self[op.args[0]], *bodies))
         for slot, start in starts.items():
-            results[slot] = (
-                start
-                if op.regions[0].yields[slot] is op.regions[1].yields[slot]
-                else _shifted(self.b, start, results[slot])
-            )
+            is_same = op.regions[0].yields[slot] is op.regions[1].yields[slot]
+            results[slot] = start if is_same else _shifted(self.b, start, results[slot])
         return results
 
     def loop(self, op: Op) -> Sequence[Value]:

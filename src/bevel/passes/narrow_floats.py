@@ -59,12 +59,8 @@ def narrow(x: Expr, to: DType, toward_zero: bool = False) -> Expr:
     else:
         code = size.bits.eq(_INFINITY).choose(form.largest + 1, code.min(form.largest + (not toward_zero)))
     signed = code | (bits >> 31) << to.bits - 1
-    return (
-        x.ne(x)
-        .choose(form.nan, signed if form.has_negative_zero else code.eq(0).choose(0, signed))
-        .to(storage)
-        .view(to)
-    )
+    is_nan, number = x.ne(x), signed if form.has_negative_zero else code.eq(0).choose(0, signed)
+    return is_nan.choose(form.nan, number).to(storage).view(to)
 
 
 def _shortened(bits: Expr, dropped: int, toward_zero: bool) -> Expr:

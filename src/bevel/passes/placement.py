@@ -63,15 +63,10 @@ class Placement:
         if user is None:
             return False
         if user.kind is ops.DOT:
-            is_uniform = value.defined_by(ops.BROADCAST) and value.op and not value.op.args[0].shape
-            if value in user.args[:2]:
-                return not (
-                    value.op
-                    and moves_inner_axis(value.op)
-                    and swaps_last_axes(value.op)
-                    and value.op.args[0] not in self.lazy
-                )
-            return not is_uniform
+            op = value.op
+            if value in user.args[:2]:  # a product reads a transposed buffer as it lies
+                return not (op and moves_inner_axis(op) and swaps_last_axes(op) and op.args[0] not in self.lazy)
+            return not (op and op.kind is ops.BROADCAST and not op.args[0].shape)
         if user.kind is ops.RESHAPE:
             return ops.source_axes(user) is None
         if user.kind is ops.TRANSPOSE:
@@ -91,19 +86,13 @@ class Placement:
         homes: dict[Value, Value] = {}
         for param, value in zip(params, yields):
             op = value.op
-            if (
-                not param.shape
-                or op is None
-                or op not in position
-                or value in self.lazy
-                or value in homes
-                or param in kept
-            ):
+            if op is None or op not in position or not param.shape:
+                continue
+            if value in self.lazy or value in homes or param in kept:
                 continue
             late = [(index, read) for index, read in reads[param] if index >= position[op]]
-            if all(index == position[op] and read is param for index, read in late) and len(late) <= _reads_in_step(
-                op, param, value
-            ):
+            is_last_reader = all(index == position[op] and read is param for index, read in late)
+            if is_last_reader and len(late) <= _reads_in_step(op, param, value):
                 homes[value] = param
         return homes
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from bevel.analysis.footprints import with_nested
+from bevel.analysis.lifetimes import Lifetimes, Slot, peak
 from bevel.ir import ops
-from bevel.ir.nodes import Const, Kernel, Op, Region, Value, const
+from bevel.ir.nodes import Const, Kernel, Op, Value, const
 from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import I64, Shape, pointer_to, row_major_strides
 from bevel.passes.lanes import lane_address
@@ -20,35 +20,33 @@ ALIGNMENT = 64
 _SLACK = 128
 
 
-@dataclass(eq=False)
-class Slot:
-    buffer: Value
-    strides: Shape
-    size: int
-    first: int
-    last: int
-    offset: int = 0
-    heir_of: Slot | None = None  # a buffer that this one may overwrite, element by element
-
-
 @compiler_pass("plan memory")
 def plan_memory(kernel: Kernel, options: Options) -> Kernel:
     """Place buffers in scratch by their live ranges, and turn their elements into private loads and stores."""
     slots = memory_plan(kernel)
-    size = max((slot.offset + slot.size for slot in slots), default=0)
-    return _Flattener(kernel, {slot.buffer: slot.offset for slot in slots}).run(scratch=size)
+
+    return _Flattener(kernel, {slot.buffer: slot.offset for slot in slots}).run(scratch=peak(slots))
 
 
-def _strides(alloc: Op) -> Shape:
-    return row_major_strides(alloc.shape, alloc.attrs.get("pitch"))
+def _strides(buffer: Value) -> Shape:
+    return row_major_strides(buffer.shape, buffer.op.attrs.get("pitch") if buffer.op else None)
+
+
+def _padded_size(alloc: Op) -> int:
+    buffer = alloc.result
+    elements = buffer.shape[0] * _strides(buffer)[0] if len(buffer.shape) > 1 else buffer.type.lanes
+    return math.ceil(elements * buffer.dtype.size / ALIGNMENT) * ALIGNMENT + _SLACK
 
 
 def memory_plan(kernel: Kernel) -> list[Slot]:
-    slots: dict[Value, Slot] = {}
-    _measure(kernel.body, slots, 0)
+    lifetimes = Lifetimes(kernel, _padded_size)
+    for region in kernel.body.walk_regions():
+        own = lifetimes.allocated_in(region)
+        for loop in (op for op in region.ops if op.kind is ops.PARALLEL):
+            _find_heirs(loop, own, *lifetimes.steps[loop])
     placed: list[Slot] = []
     active: list[Slot] = []
-    for slot in sorted(slots.values(), key=lambda slot: (slot.first, slot.heir_of is None, -slot.size)):
+    for slot in sorted(lifetimes.slots.values(), key=lambda slot: (slot.first, slot.heir_of is None, -slot.size)):
         active = sorted((other for other in active if other.last >= slot.first), key=lambda other: other.offset)
         if slot.heir_of in active and slot.heir_of is not None:
             slot.offset = slot.heir_of.offset
@@ -60,27 +58,6 @@ def memory_plan(kernel: Kernel) -> list[Slot]:
         active.append(slot)
         placed.append(slot)
     return placed
-
-
-def _measure(region: Region, slots: dict[Value, Slot], clock: int) -> int:
-    """A buffer lives from the first to the last op of its own region that touches it, loops taken whole."""
-    own, loops = {op.result: op for op in region.ops if op.kind is ops.ALLOC}, []
-    for top in region.ops:
-        if top.is_pure:
-            continue
-        start = clock = clock + 1
-        for inner in top.regions:
-            clock = _measure(inner, slots, clock)
-        for buffer in (value for op in with_nested(top) for value in op.args if value in own):
-            elements = buffer.shape[0] * _strides(own[buffer])[0] if len(buffer.shape) > 1 else buffer.type.lanes
-            size = math.ceil(elements * buffer.dtype.size / ALIGNMENT) * ALIGNMENT + _SLACK
-            slots.setdefault(buffer, Slot(buffer, _strides(own[buffer]), size, start, clock)).last = clock
-        if top.kind is ops.PARALLEL:
-            loops.append((top, start, clock))
-    own_slots = {buffer: slots[buffer] for buffer in own if buffer in slots}
-    for loop, start, end in loops:
-        _find_heirs(loop, own_slots, start, end)
-    return clock
 
 
 def _find_heirs(loop: Op, slots: dict[Value, Slot], start: int, end: int) -> None:
@@ -102,14 +79,14 @@ def _find_heirs(loop: Op, slots: dict[Value, Slot], start: int, end: int) -> Non
     for heir in (slot for slot in usable if slot.first == start):
         for old in dying:
             is_read_first = lane_by_lane[old.buffer][-1] < lane_by_lane[heir.buffer][0]
-            if is_read_first and (old.size, old.buffer.dtype.size, old.strides) == (
-                heir.size,
-                heir.buffer.dtype.size,
-                heir.strides,
-            ):
+            if is_read_first and _form(old) == _form(heir):
                 heir.heir_of = old
                 dying.remove(old)
                 break
+
+
+def _form(slot: Slot) -> tuple[int, int, Shape]:
+    return slot.size, slot.buffer.dtype.size, _strides(slot.buffer)
 
 
 class _Flattener(Rewriter):
@@ -126,8 +103,7 @@ class _Flattener(Rewriter):
             return self.copy(op)
         buffer, values = op.args[0], self.each(op.args[1 : 1 if op.kind is ops.GET else 2])
         indices = self.each(op.args[1 + len(values) :])
-        assert buffer.op is not None
-        strides = _strides(buffer.op) if len(indices) == len(buffer.shape) else (1,)
+        strides = _strides(buffer) if len(indices) == len(buffer.shape) else (1,)
         pointer = lane_address(b, self[buffer], [const(stride, I64) for stride in strides], indices)
         if op.kind is ops.FETCH_UPDATE:  # volatile, so that the iterations take their turns
             (old,) = b.emit(ops.LOAD, [pointer], {"shape": (), "private": True, "volatile": True})

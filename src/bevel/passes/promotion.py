@@ -16,9 +16,8 @@ def promote_variables(kernel: Kernel) -> Kernel:
     for op in kernel.body.walk():
         if op.kind is ops.PARALLEL:
             inside = list(with_nested(op))
-            variables -= {x for inner in inside for x in ops.buffers_written(inner)} - {
-                x for y in inside for x in y.results
-            }
+            written = {buffer for inner in inside for buffer in ops.buffers_written(inner)}
+            variables -= written.difference(*(inner.results for inner in inside))
         elif op.kind not in (ops.GET, ops.PUT):
             variables.difference_update(op.args)
     return _Variables(kernel, variables).run()
@@ -59,9 +58,8 @@ class Promoter(Rewriter):
         if op.kind is ops.IF:
             results = b.branch(args[0], *map(body, op.regions))
         elif op.kind is ops.FOR:
-            params = [Value(x.type, x.name) for x in op.regions[0].params] + [
-                Value(before[x].type, x.name) for x in carried
-            ]
+            params = [Value(x.type, x.name) for x in op.regions[0].params]
+            params += [Value(before[x].type, x.name) for x in carried]
             results = b.emit(ops.FOR, args, op.attrs, regions=[b.region(params, body(op.regions[0]), is_loop=True)])
         else:
             results = b.loop_while(body(op.regions[0]), body(op.regions[1]), args)

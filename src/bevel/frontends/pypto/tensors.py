@@ -19,7 +19,8 @@ from bevel.frontends.pypto.running import Block, block_for, unsupported
 from bevel.frontends.pypto.tiles import Tile, integers
 from bevel.ir.types import row_major_strides
 from bevel.runtime.arguments import storage_of
-from bevel.targets.ascend.scripting.arguments import is_torch, refusal
+from bevel.runtime.tensors import address_of, is_torch_tensor
+from bevel.targets.ascend.scripting.arguments import refusal
 from bevel.targets.ascend.simulator import memory
 
 DYNAMIC, STATIC, INPUT, OUTPUT = "DYNAMIC", "STATIC", "Input", "Output"
@@ -97,17 +98,17 @@ def _fits(shape: tuple[int, ...], declared: Sequence[object]) -> bool:
 
 def bind(name: str, value: Any, declared: Declared, logs: list[tuple[int, int, memory.HostLog]]) -> GlobalTensor:
     """`logs` has the bounds of the allocations so far, each with its log."""
-    if not is_torch(value) and not isinstance(value, np.ndarray):
+    if not is_torch_tensor(value) and not isinstance(value, np.ndarray):
         raise refusal(f"`{name}` must be a tensor, not {type(value).__name__}")
     # The stand-in for `npu` would say that the tensor is not on the CPU.
-    with sys.modules["torch"]._C.DisableTorchFunction() if is_torch(value) else contextlib.nullcontext():
-        if is_torch(value):
+    with sys.modules["torch"]._C.DisableTorchFunction() if is_torch_tensor(value) else contextlib.nullcontext():
+        if is_torch_tensor(value):
             is_fit = value.layout == sys.modules["torch"].strided and value.is_contiguous()
         else:
             is_fit = value.flags.c_contiguous and value.flags.writeable
         if not is_fit:
             raise refusal(f"`{name}` must be contiguous and writable", "call `.contiguous()` on it")
-        (low, high), start = storage_of(name, value), value.data_ptr() if is_torch(value) else value.ctypes.data
+        (low, high), start = storage_of(name, value), address_of(value)
         shape, found, end = tuple(value.shape), str(value.dtype).removeprefix("torch."), start + value.nbytes
     dtype, number = declared.dtype, next((x for element, x in NUMBERS.items() if element.name == found), None)
     holds_bytes = (not dtype.is_number and found in ("uint8", "int8")) or _HOST_NAMES.get(found, "") == dtype.c_name

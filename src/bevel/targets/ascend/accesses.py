@@ -52,23 +52,18 @@ class _Opener(Rewriter):
         strides, size = op.many("strides"), op.args[0].dtype.size
         if not (walked and strides and is_const(strides[walked[-1]], 1) and can_pad_with(op.many("fill"))):
             return False
-        if not starts_at_zero(op) or (
-            op.kind is ops.COPY_IN and op.args[0].type.scope != "local" and "live" in op.named
-        ):
+        keeps_other_lanes = op.kind is ops.COPY_IN and op.args[0].type.scope != "local" and "live" in op.named
+        if keeps_other_lanes or not starts_at_zero(op):
             return False
-        if (
-            len(walked) != 2
-            or op.shape[walked[0]] > MOST_ROWS
-            or not self.scopes.is_known_at_launch(strides[walked[0]])
-        ):
+        if len(walked) != 2:
             return len(walked) == 1
-        pitch = Expr(self.f, strides[walked[0]])  # a gap has no sign
-        test = (
-            (pitch >= self.most_lanes(op.box()[walked[1]].hi, op.shape[walked[1]])) & (pitch <= MOST_GAP // size)
-        ).value
-        if self.may_assume and test is not FALSE:
+        rows, columns = walked
+        if not self.may_assume or op.shape[rows] > MOST_ROWS or not self.scopes.is_known_at_launch(strides[rows]):
+            return False
+        pitch, width = Expr(self.f, strides[rows]), self.most_lanes(op.box()[columns].hi, op.shape[columns])
+        if (test := ((pitch >= width) & (pitch <= MOST_GAP // size)).value) is not FALSE:  # a gap has no sign
             self.requirements[test] = ROWS_APART
-        return self.may_assume and test is not FALSE
+        return test is not FALSE
 
     def most_lanes(self, hi: Value, extent: int) -> Expr:
         """That a row's box has in any program."""
@@ -122,9 +117,8 @@ def rows_of(loop: Op) -> Rows | None:
         fills = access.many("fill")
         if not (is_whole and len(acting) == 2 and put.args[0].type.scope == "local" and can_pad_with(fills)):
             return None
-        if any(x.op in body.ops for x in fills) or any(
-            op.kind is ops.GET and op.args[0] is put.args[0] for op in body.ops
-        ):
+        reads_own_buffer = any(op.kind is ops.GET and op.args[0] is put.args[0] for op in body.ops)
+        if reads_own_buffer or any(x.op in body.ops for x in fills):
             return None
     elif len(acting) > 1:
         return None

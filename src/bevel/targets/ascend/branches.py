@@ -1,4 +1,4 @@
-"""Turns the branches of a parallel loop into selects, since the lanes of a vector cannot part."""
+"""Takes the branches out of a parallel loop, since the lanes of a vector cannot part."""
 
 from __future__ import annotations
 
@@ -71,3 +71,24 @@ def _indices_in_range(r: Rewriter, loop: Op, get: Op) -> list[Value]:
         r[x] if x in trips and trips[x] <= extent else Expr(r.b, r[x]).to(I32).max(0).min(extent - 1).value
         for x, extent in zip(indices, extents)
     ]
+
+
+@compiler_pass("vectorise", optional=True)
+def hoist_branches(kernel: Kernel, options: Options) -> Kernel:
+    """Where all the lanes of a loop take or skip one branch, such as an index's guard, branch round the loop."""
+
+    def hoist(r: Rewriter, loop: Op) -> Sequence[Value] | None:
+        statements = [op for op in loop.regions[0].ops if not op.is_pure] if loop.kind is ops.PARALLEL else []
+        if len(statements) != 1 or (branch := statements[0]).kind is not ops.IF or branch.regions[1].ops:
+            return None
+        (body,), condition = loop.regions, branch.args[0]
+        if condition.op in body.ops or branch.results:
+            return None
+
+        def lane(at: tuple[Value, ...]) -> None:
+            r.env.update(zip(body.params, at))
+            r.visit_all([*body.ops[: body.ops.index(branch)], *branch.regions[0].ops])
+
+        return r.b.branch(r[condition], lambda: r.b.parallel(loop.shape, r.box(loop.box()), lane))
+
+    return rewrite(kernel, hoist)

@@ -8,15 +8,12 @@ from typing import NamedTuple
 from bevel.ir.expr import Expr
 from bevel.ir.nodes import Op, Value, const
 from bevel.ir.types import I1, I32, DType
+from bevel.targets.ascend.instructions import Mask, Place, cheapest_mask, issue
 from bevel.targets.ascend.loops import squeezed, walked_indices
 from bevel.targets.ascend.machine import BLOCK, BLOCKS, MOST_REPEATS, REPEAT, rounded_up
-from bevel.targets.ascend.tiles import Mask, Place, Tiles, cheapest_mask, issue
+from bevel.targets.ascend.tiles import BATCH, NotForVectors, Tiles
 
 _MOST_COPY_STRIDE = 4095  # blocks
-
-
-class NotForVectors(Exception):
-    """Its argument says why, for `explain`."""
 
 
 class Strip(NamedTuple):
@@ -34,19 +31,8 @@ def count_up(t: Tiles, length: int) -> Value:
         t.b.put(table, [const(lane)], const(lane))
     while done < length:
         mask = cheapest_mask(done, I32.size)
-        issue(
-            t.b,
-            "Adds",
-            Place.of(table, done),
-            Place.of(table),
-            const(done),
-            mask.repeat,
-            1,
-            1,
-            BLOCKS,
-            BLOCKS,
-            mask=mask,
-        )
+        places = Place.of(table, done), Place.of(table)
+        issue(t.b, "Adds", *places, const(done), mask.repeat, 1, 1, BLOCKS, BLOCKS, mask=mask)
         done *= 2
     table.name = "indices"
     return table
@@ -95,11 +81,9 @@ class Broadcasts:
         if not is_row:
             column, source = source, Place.of(t.array(dtype, rounded_up(most_rows, BLOCKS) * each))
             groups = -(-most_rows // BLOCKS)
-            for first in range(0, groups, MOST_REPEATS // BLOCKS * BLOCKS):
+            for first in range(0, groups, BATCH):
                 places = source.moved(first * BLOCKS * each), column.moved(first * BLOCKS)
-                issue(
-                    t.b, "Brcb", *places, min(groups - first, MOST_REPEATS // BLOCKS * BLOCKS), 1, BLOCKS, mask=Mask()
-                )
+                issue(t.b, "Brcb", *places, min(groups - first, BATCH), 1, BLOCKS, mask=Mask())
         lanes = REPEAT // dtype.size
 
         def copy(at: Expr, first: Expr, count: Expr) -> None:

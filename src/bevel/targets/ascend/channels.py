@@ -14,9 +14,10 @@ from typing import NamedTuple
 from bevel.ir import ops
 from bevel.ir.nodes import Kernel, Value, const
 from bevel.ir.types import I32, I64, DType, pointer_to
+from bevel.targets.ascend.instructions import issue
 from bevel.targets.ascend.loops import as_copy
 from bevel.targets.ascend.machine import FRACTAL, FRACTAL_ROWS, chip_of, rounded_up
-from bevel.targets.ascend.tiles import Tiles, issue
+from bevel.targets.ascend.tiles import Tiles
 
 _SLOTS = 2
 _PIPES = {"l1": ("MTE3", "MTE2"), "l0c": ("FIX", "MTE2")}  # of the sender and the receiver

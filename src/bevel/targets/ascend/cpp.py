@@ -15,17 +15,15 @@ from bevel.ir.types import F32, F64, I1, I32, I64, DType, Type
 from bevel.passes.host import GRID_SLOTS, POINTER_SLOTS, argument_slot
 from bevel.passes.programs import is_program_loop
 from bevel.targets.ascend.cpp_functions import FunctionPrinter
-from bevel.targets.ascend.dependences import operands_of
+from bevel.targets.ascend.instructions import element_name, operands_of
 from bevel.targets.ascend.isa import TABLE
 from bevel.targets.ascend.machine import SCOPES, chip_of
-from bevel.targets.ascend.tiles import element_name
 from bevel.targets.cpp import scalars
 from bevel.targets.cpp.scalars import extended, string, type_name, unsigned
 from bevel.targets.cpp.statements import Printer, identifier
 
 _LONGEST_INLINE = 44  # characters
 _UNSIGNED_LITERAL = re.compile(r"\(u32\)(\d+)\b")
-_COMPARISONS = (ops.LT, ops.LE, ops.LTU, ops.LEU, ops.EQ, ops.NE)
 
 
 class Parameter(NamedTuple):
@@ -106,7 +104,7 @@ class _Scalars(Printer):
         if value not in self.used_once or value.name or len(text) > _LONGEST_INLINE:
             self.let(value, text)
         elif (
-            value.dtype.is_pointer or value.dtype in (F32, F64) or (kind in _COMPARISONS and op.args[0].dtype is not I1)
+            value.dtype.is_pointer or value.dtype in (F32, F64) or (kind in ops.OPPOSITE and op.args[0].dtype is not I1)
         ):
             self.names[value] = f"({text})"
         else:
@@ -148,11 +146,9 @@ class DevicePrinter(_Scalars):
         self.functions: list[list[str]] = []
 
     def type_of(self, dtype: DType) -> str:
-        return (
-            f"__gm__ {'i64*' if dtype.target.is_pointer else type_name(dtype)}"
-            if dtype.is_pointer
-            else type_name(dtype)
-        )
+        if not dtype.is_pointer:
+            return type_name(dtype)
+        return f"__gm__ {'i64*' if dtype.target.is_pointer else type_name(dtype)}"
 
     def statement(self, op: Op) -> None:
         at = op.loc and Location(op.loc.file, op.loc.line)

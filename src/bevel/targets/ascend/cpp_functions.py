@@ -7,9 +7,8 @@ from collections.abc import Callable
 
 from bevel.ir.nodes import Const, Kernel, Op, Value, is_const
 from bevel.ir.types import F32, Type
-from bevel.targets.ascend.dependences import operands_of
+from bevel.targets.ascend.instructions import element_name, operands_of
 from bevel.targets.ascend.isa import TABLE
-from bevel.targets.ascend.tiles import element_name
 from bevel.targets.cpp import scalars
 from bevel.targets.cpp.statements import Printer, identifier
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from bevel.analysis.footprints import Footprints, Root
 from bevel.ir import ops
-from bevel.ir.nodes import Kernel, Op, Region, Value
+from bevel.ir.nodes import Kernel, Op, Value
+from bevel.targets.ascend.instructions import operands_of, versions_of
 from bevel.targets.ascend.isa import TABLE
-from bevel.targets.ascend.machine import ELEMENTS, Pipe
+from bevel.targets.ascend.machine import Pipe
 
 _PAGE = 1024  # bytes
 
@@ -24,35 +25,6 @@ class Access(NamedTuple):
     @property
     def is_global(self) -> bool:
         return self.place is None or not self.place.type.scope
-
-
-def operands_of(instruction: Op) -> Iterator[tuple[str, Value, Value | None]]:
-    """Each one's letter, its value, and for a buffer its offset."""
-    args = iter(instruction.args)
-    for letter in TABLE[instruction.attrs["name"]].operands:
-        yield letter, next(args), next(args) if letter in "rwx" else None
-
-
-Decoded = tuple[Callable[..., Any], list[tuple[str, Value, Value | None, Any]], Sequence[str]]
-
-
-def decoded(instruction: Op) -> Decoded:
-    """Its meaning; its operands, each with the type that it is read as; and its mode."""
-    types = [ELEMENTS[name] for name in instruction.attrs.get("types", ())]
-    each = iter(types)
-    fields = [
-        (letter, value, offset, None if letter in "im" else types[0] if letter == "e" else next(each))
-        for letter, value, offset in operands_of(instruction)
-    ]
-    return TABLE[instruction.attrs["name"]].issue, fields, instruction.attrs.get("mode", ())
-
-
-def versions_of(buffer: Value) -> int:
-    return int(buffer.op.attrs.get("versions", 1)) if buffer.op else 1
-
-
-def core_regions(kernel: Kernel) -> list[Region]:
-    return next((list(op.regions) for op in kernel.body.ops if op.kind is ops.CORES), [kernel.body])
 
 
 class Dependences:
@@ -89,7 +61,7 @@ class Dependences:
         return x.place.type.scope == y.place.type.scope and max(s.start for s in spans) < min(s.stop for s in spans)
 
 
-class Timeline:
+class AccessIndex:
     """The statements that make each access, so that an access meets only those that it might conflict with."""
 
     def __init__(self) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from bevel.analysis.lifetimes import peak
 from bevel.errors import BevelError
 from bevel.ir import ops
 from bevel.ir.nodes import Kernel, Op
@@ -17,11 +18,11 @@ from bevel.passes.host import pointer_slots
 from bevel.runtime.arguments import ANYWHERE, Packer
 from bevel.runtime.insight import Insight, Lowering, Note, memory_timeline
 from bevel.targets.ascend.accesses import rows_of
-from bevel.targets.ascend.dependences import core_regions, versions_of
+from bevel.targets.ascend.instructions import core_regions, versions_of
 from bevel.targets.ascend.legalise import atomics_beyond_dma
 from bevel.targets.ascend.loops import as_copy
 from bevel.targets.ascend.machine import chip_of
-from bevel.targets.ascend.memory import memory_plan, peak
+from bevel.targets.ascend.memory import memory_plan
 from bevel.targets.ascend.products import CubePlan
 from bevel.targets.ascend.reductions import obstacle_to
 from bevel.targets.ascend.registers.unit import PREFIX

@@ -11,7 +11,7 @@ from bevel.ir.types import DType
 from bevel.passes.host import GRID_SLOTS
 from bevel.passes.runner import Options
 from bevel.targets.ascend.cpp import DevicePrinter, HostPrinter, Parameter, parameters_of
-from bevel.targets.ascend.dependences import core_regions
+from bevel.targets.ascend.instructions import core_regions
 from bevel.targets.ascend.machine import chip_of
 from bevel.targets.ascend.simulator.programs import MOST_PROGRAMS, core_count
 from bevel.targets.cpp.scalars import type_name
@@ -36,9 +36,9 @@ def emit(kernel: Kernel, stage: str, options: Options) -> str:
     device.region(kernel.body)
     passed = [x for slot, x in parameters.items() if slot in device.slots]
     kind = "__mix__(1, 1)" if len(core_regions(kernel)) > 1 else "__vector__"
-    declarations = [f"{device.type_of(x.dtype)} {x.name}" for x in passed] + ["GM_ADDR workspace"] * _has_workspace(
-        kernel
-    )
+    declarations = [f"{device.type_of(x.dtype)} {x.name}" for x in passed]
+    declarations += ["GM_ADDR workspace"] * kernel.body.holds(ops.SCRATCH)
+    arguments = [f"({device.type_of(x.dtype)})" * x.dtype.is_pointer + x.in_launcher for x in passed]
     lines = [
         _HEAD.format(name=name, chip=chip_of(kernel)),
         resources.files(__package__).joinpath("prelude.h").read_text(),
@@ -51,19 +51,10 @@ def emit(kernel: Kernel, stage: str, options: Options) -> str:
         "}  // namespace bevel::device",
         "",
         "namespace bevel::host {",
-        *_launcher(
-            kernel,
-            name,
-            parameters,
-            [f"({device.type_of(x.dtype)})" * x.dtype.is_pointer + x.in_launcher for x in passed],
-        ),
+        *_launcher(kernel, name, parameters, arguments),
         "}  // namespace bevel::host",
     ]
     return "\n".join(lines) + "\n"
-
-
-def _has_workspace(kernel: Kernel) -> bool:
-    return kernel.body.holds(ops.SCRATCH)
 
 
 def _listed(items: list[str]) -> str:
@@ -85,7 +76,7 @@ def _launcher(kernel: Kernel, name: str, parameters: dict[int, Parameter], passe
     if kernel.host:
         host.region(kernel.host)
     host.say(f"const u32 blocks = min(grid_x * grid_y * grid_z, {core_count(kernel, MOST_PROGRAMS)});")
-    if has_workspace := _has_workspace(kernel):
+    if has_workspace := kernel.body.holds(ops.SCRATCH):
         host.say("void* workspace = nullptr;")
         host.say(f"if (aclrtMalloc(&workspace, blocks * {kernel.attrs['scratch']}ull, ACL_MEM_MALLOC_HUGE_FIRST))")
         host.say('  return "the workspace could not be allocated";')

@@ -57,14 +57,12 @@ class Replay:
 
     def apply(self, sync: Sync, run: int) -> None:
         last = run * self.count + sync.before - 1
-        learnt = (
-            self.signal(sync, run)
-            if sync.is_flag
-            else dict.fromkeys(Pipe if sync.source is Pipe.ALL else [sync.source], last)
-        )
-        for pipe in (
-            Pipe if sync.target in (Pipe.S, Pipe.ALL) else [sync.target]
-        ):  # what the scalar unit issues inherits
+        if sync.is_flag:
+            learnt = self.signal(sync, run)
+        else:
+            learnt = dict.fromkeys(Pipe if sync.source is Pipe.ALL else [sync.source], last)
+        # What the scalar unit knows, all that it issues inherits.
+        for pipe in Pipe if sync.target in (Pipe.S, Pipe.ALL) else [sync.target]:
             self.known[pipe] = _merged(self.known[pipe], learnt)
 
     def __iter__(self) -> Iterator[Sync]:

@@ -1,16 +1,11 @@
-"""The simple forms of a parallel loop that the Ascend passes look for, and a pass that removes one of them."""
+"""The simple forms of a parallel loop that the Ascend passes look for."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
-
 from bevel.analysis.footprints import with_nested
 from bevel.ir import ops
-from bevel.ir.nodes import Const, Kernel, Op, Region, Value, is_const
-from bevel.ir.rewrite import Rewriter, rewrite
+from bevel.ir.nodes import Const, Op, Value, is_const
 from bevel.ir.types import Shape
-from bevel.passes.runner import Options, compiler_pass
 
 
 def squeezed(shape: Shape) -> Shape:
@@ -60,50 +55,3 @@ def is_on_cube(loop: Op) -> bool:
 
 def starts_at_zero(op: Op, name: str = "box", shape: Shape | None = None) -> bool:
     return all(is_const(lo, 0) for lo, _ in op.box(name, shape))
-
-
-@compiler_pass("plan memory", optional=True)
-def merge_copies(kernel: Kernel, options: Options) -> Kernel:
-    """Where a tile is copied to a new buffer and never used again, go on using the old one."""
-    heirs: dict[Op, tuple[Value, Value]] = {}
-    for region in kernel.body.walk_regions():
-        heirs |= _last_copies(region)
-
-    def merge(r: Rewriter, op: Op) -> Sequence[Value] | None:
-        if op not in heirs:
-            return None
-        r.env[heirs[op][0]] = r[heirs[op][1]]
-        return []
-
-    return rewrite(kernel, merge) if heirs else kernel
-
-
-def _last_copies(region: Region) -> dict[Op, tuple[Value, Value]]:
-    own = {op.result for op in region.ops if op.kind is ops.ALLOC and op.attrs["scope"] == "local"}
-    users: dict[Value, list[Op]] = defaultdict(list)
-    for top in region.ops if own else ():
-        for buffer in own.intersection(x for op in with_nested(top) for x in op.args):
-            users[buffer].append(top)
-    copies = {op: pair for op in region.ops if (pair := as_copy(op)) and own.issuperset(pair)}
-    return {op: (x, y) for op, (x, y) in copies.items() if x.type == y.type and users[x][0] is op is users[y][-1]}
-
-
-@compiler_pass("vectorise", optional=True)
-def hoist_branches(kernel: Kernel, options: Options) -> Kernel:
-    """Where all the lanes of a loop take or skip one branch, such as an index's guard, branch round the loop."""
-
-    def hoist(r: Rewriter, loop: Op) -> Sequence[Value] | None:
-        statements = [op for op in loop.regions[0].ops if not op.is_pure] if loop.kind is ops.PARALLEL else []
-        if len(statements) != 1 or (branch := statements[0]).kind is not ops.IF or branch.regions[1].ops:
-            return None
-        (body,), condition = loop.regions, branch.args[0]
-        if condition.op in body.ops or branch.results:
-            return None
-
-        def lane(at: tuple[Value, ...]) -> None:
-            r.env.update(zip(body.params, at))
-            r.visit_all([*body.ops[: body.ops.index(branch)], *branch.regions[0].ops])
-
-        return r.b.branch(r[condition], lambda: r.b.parallel(loop.shape, r.box(loop.box()), lane))
-
-    return rewrite(kernel, hoist)

@@ -11,10 +11,11 @@ from bevel.ir.expr import Expr
 from bevel.ir.nodes import Op, Value, const
 from bevel.ir.types import I1, I8, I64, DType
 from bevel.targets.ascend.accesses import Rows, stored_tile
+from bevel.targets.ascend.instructions import Number, Place, element_name, issue
 from bevel.targets.ascend.legalise import DMA_ATOMICS
 from bevel.targets.ascend.loops import squeezed
 from bevel.targets.ascend.machine import BLOCK, rounded_up
-from bevel.targets.ascend.tiles import Number, Place, Tiles, element_name, issue
+from bevel.targets.ascend.tiles import Tiles
 
 
 def _fill_of(t: Tiles, access: Op, dtype: DType) -> Value | None:
@@ -67,10 +68,8 @@ def lower_copy(t: Tiles, op: Op) -> None:
     ends = [(t.e(t[hi]), extent, t[stride]) for (_, hi), extent, stride in zip(op.box(), op.shape, op.many("strides"))]
     is_active = t.e(b.all([*t.each(op.many("mask")), *((hi > 0).value for hi, extent, _ in ends if extent == 1)]))
     *outer, (lanes, _, _) = (end for end in ends if end[1] != 1)
-    lanes, block = (
-        is_active.choose(lanes, 0),
-        [x for rows, _, stride in outer for x in (rows, t.strides(shape)[0], t.e(stride))],
-    )
+    lanes = is_active.choose(lanes, 0)
+    block = [x for rows, _, stride in outer for x in (rows, t.strides(shape)[0], t.e(stride))]
     if op.kind is ops.COPY_OUT:
         return copy_out(t, pointer, tile, lanes, block)
     if (fill := _fill_of(t, op, op.args[0].dtype)) is not None:

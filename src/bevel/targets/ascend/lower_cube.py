@@ -9,9 +9,9 @@ from bevel.ir import ops
 from bevel.ir.expr import Expr
 from bevel.ir.nodes import Op, Value, const
 from bevel.targets.ascend.cores import CoreLowering
+from bevel.targets.ascend.instructions import Place, issue
 from bevel.targets.ascend.isa.cube import follows_in_order
 from bevel.targets.ascend.machine import BLOCK, FRACTAL, FRACTAL_ROWS, chip_of
-from bevel.targets.ascend.tiles import Place, issue
 
 
 def _fractals(buffer: Value) -> tuple[int, int]:
@@ -44,17 +44,8 @@ class CubeCore(CoreLowering):
 
     def from_cube(self, target: Value, source: Value, slot: Value) -> None:
         rows, columns = (FRACTAL_ROWS * count for count in _fractals(source))
-        issue(
-            self.b,
-            "Fixpipe",
-            Place.of(slot),
-            Place.of(self[source]),
-            columns,
-            source.shape[0],
-            rows,
-            columns,
-            private=True,
-        )
+        places = Place.of(slot), Place.of(self[source])
+        issue(self.b, "Fixpipe", *places, columns, source.shape[0], rows, columns, private=True)
 
     def through_inbox(self, copy: Op, target: Value, source: Value) -> None:
         b, (rows, columns) = self.b, (FRACTAL_ROWS * count for count in _fractals(source))
@@ -75,18 +66,8 @@ class CubeCore(CoreLowering):
         self.to_l0(l0a, left, down, steps, "transpose_a" in gemm.attrs)
         self.to_l0(l0b, right, across, steps, "transpose_b" not in gemm.attrs)
         m, n = FRACTAL_ROWS * down, FRACTAL_ROWS * across
-        issue(
-            b,
-            "Mmad",
-            Place.of(self[sums]),
-            l0a,
-            l0b,
-            m,
-            n,
-            depth,
-            self.emptiness(sums),
-            in_order=follows_in_order(m, n),
-        )
+        places = Place.of(self[sums]), l0a, l0b
+        issue(b, "Mmad", *places, m, n, depth, self.emptiness(sums), in_order=follows_in_order(m, n))
 
     def to_l0(self, target: Place, buffer: Value, count: int, steps: Expr, turns: bool) -> None:
         """`count` fractals by `steps` of k. L1 holds them by columns, and L0 by steps of k, but an A2's L0A by rows."""
@@ -95,10 +76,8 @@ class CubeCore(CoreLowering):
             extents = (steps, count) if turns else (count, steps)
             return issue(b, "LoadDataV2", target, source, 0, 0, *extents, tall, count, int(turns))
         by_rows = target.buffer.type.scope == "l0a"
-        (outer, inner), (start, stride) = (
-            (count, steps) if by_rows else (steps, count),
-            (tall, 1)[:: 1 if turns == by_rows else -1],
-        )
+        outer, inner = (count, steps) if by_rows else (steps, count)
+        start, stride = (tall, 1) if turns == by_rows else (1, tall)
 
         def one_run(k: Expr) -> None:
             issue(b, "LoadData", target.moved(k * inner * each), source, k * start, inner, stride, 0, int(turns))

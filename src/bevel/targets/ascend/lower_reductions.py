@@ -6,10 +6,11 @@ from bevel.ir import ops
 from bevel.ir.expr import Expr
 from bevel.ir.nodes import Op, const
 from bevel.ir.types import F32
+from bevel.targets.ascend.instructions import Mask, Place, cheapest_mask, issue
 from bevel.targets.ascend.loops import squeezed
 from bevel.targets.ascend.machine import BLOCKS, MOST_REPEATS
 from bevel.targets.ascend.reductions import NATIVE
-from bevel.targets.ascend.tiles import WIDE_LANES, Mask, Place, Tiles, cheapest_mask, issue
+from bevel.targets.ascend.tiles import WIDE_LANES, Tiles
 
 
 def lower_reduce(t: Tiles, op: Op) -> None:
@@ -28,17 +29,8 @@ def lower_reduce(t: Tiles, op: Op) -> None:
 
     def finish(partial: Place, stride: int, mask: Mask) -> None:
         def batch(first: Expr, rows: Expr) -> None:
-            issue(
-                b,
-                f"WholeReduce{kind}",
-                out.moved(first),
-                partial.moved(first * stride),
-                rows,
-                1,
-                1,
-                stride // BLOCKS,
-                mask=mask,
-            )
+            places = out.moved(first), partial.moved(first * stride)
+            issue(b, f"WholeReduce{kind}", *places, rows, 1, 1, stride // BLOCKS, mask=mask)
 
         t.in_batches(live, most_rows, batch)
 

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from bevel.ir import ops
-from bevel.ir.expr import Expr
-from bevel.ir.nodes import Kernel, Op, Region, Value
+from bevel.ir.nodes import Kernel, Region, Value
 from bevel.ir.rewrite import Rewriter
-from bevel.ir.types import DType
 from bevel.passes.runner import Options, compiler_pass
-from bevel.targets.ascend.broadcasts import Strip, count_up
 from bevel.targets.ascend.channels import channels_of, inboxes_of
 from bevel.targets.ascend.lower_cube import CubeCore
-from bevel.targets.ascend.lower_reductions import lower_reduce
-from bevel.targets.ascend.lower_vectors import VectorLoop
-from bevel.targets.ascend.machine import BLOCK, chip_of, rounded_up
+from bevel.targets.ascend.machine import chip_of
+from bevel.targets.ascend.memory_core import MemoryCore
 from bevel.targets.ascend.register_core import RegisterCore
-from bevel.targets.ascend.strips import strip_height, tried
 from bevel.targets.ascend.tiles import Tiles
-from bevel.targets.ascend.vector_core import VectorCore
 
 
 @compiler_pass("lower")
@@ -36,7 +30,7 @@ class _Splitter(Rewriter):
         if region is not self.kernel.body:
             return super().inline(region, args)
         self.env.update(zip(region.params, args))
-        vector_core = RegisterCore if chip_of(self.kernel).has_registers else _MemoryCore
+        vector_core = RegisterCore if chip_of(self.kernel).has_registers else MemoryCore
         if region.holds(ops.GEMM):
             inboxes = inboxes_of(Tiles(self.kernel, self.b))
             regions = [self.b.region([], lambda: x(self, inboxes).play(region.ops)) for x in (CubeCore, vector_core)]
@@ -44,39 +38,3 @@ class _Splitter(Rewriter):
         else:
             vector_core(self, {}).play(region.ops)
         return []
-
-
-class _MemoryCore(VectorCore):
-    """An A2's, whose vector instructions go from UB to UB."""
-
-    def __init__(self, outer: Rewriter, inboxes: Mapping[DType, Value]) -> None:
-        super().__init__(outer, inboxes)
-        self.obstacles: dict[Op, str] = {}
-        length = max((self.try_out(op) for op in self.kernel.body.walk() if op.kind is ops.PARALLEL), default=0)
-        self.counting = count_up(self, length) if length else None
-
-    def try_out(self, loop: Op) -> int:
-        """How long a table of indices it needs."""
-        if isinstance(vectors := tried(self, loop), str):
-            self.obstacles[loop] = vectors
-            return 0
-        is_indexed = not vectors.known.keys().isdisjoint(loop.regions[0].params)
-        longest: int = max((strip_height(self, loop), *loop.shape[1:]))
-        return rounded_up(longest, BLOCK) if is_indexed else 0
-
-    def as_vectors(self, loop: Op) -> str | None:
-        if loop in self.obstacles:
-            return self.obstacles[loop]
-        end, most = self.e(self[loop.box()[0].hi]), strip_height(self, loop)
-
-        def strip(first: Expr, live: Expr) -> None:
-            VectorLoop(self, loop, Strip(first, live, most), self.counting).lower()
-
-        if most == loop.shape[0]:
-            strip(self.e(0), end)
-        else:
-            self.loop(0, end, most, lambda first: strip(first, (end - first).min(most)))
-        return None
-
-    def reduce(self, op: Op) -> None:
-        lower_reduce(self, op)

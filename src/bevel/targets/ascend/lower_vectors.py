@@ -10,10 +10,11 @@ from bevel.ir.expr import Expr
 from bevel.ir.nodes import Const, Op, Value, const
 from bevel.ir.types import BF16, F16, F32, I1, I8, I16, I32, I64, DType
 from bevel.targets.ascend.arithmetic import IN_HALF, ROUNDINGS
-from bevel.targets.ascend.broadcasts import Broadcasts, NotForVectors, Strip
+from bevel.targets.ascend.broadcasts import Broadcasts, Strip
+from bevel.targets.ascend.instructions import Mask, Number, Place, cheapest_mask, element_name, issue
 from bevel.targets.ascend.loops import is_in_step
 from bevel.targets.ascend.machine import BLOCKS, rounded_up
-from bevel.targets.ascend.tiles import WIDE_LANES, Mask, Number, Place, Tiles, cheapest_mask, element_name, issue
+from bevel.targets.ascend.tiles import WIDE_LANES, NotForVectors, Tiles, why_not
 
 T = TypeVar("T")
 Operand = Place | Value  # a value is the same in every lane. A place of i1 holds a bit for each lane.
@@ -37,6 +38,7 @@ class VectorLoop:
         self.count, self.start = self.spread.count, strip.first * self.spread.strides[0]
         self.known: dict[Value, Place] = {}
         self.varying = set(self.body.params)
+        self.blocks: list[Place] = []  # scalars, each spread over one block
         self.target: Place | None = None  # for the last instruction of the op in hand
 
     def lower(self) -> None:
@@ -57,19 +59,15 @@ class VectorLoop:
                 self.varying.update(op.results)
                 is_last = len(puts) == 1 and puts[0].args[1] is op.result and op.result.dtype is not I1
                 self.target = self.destination(puts[0]) if is_last and op.kind is not ops.GET else None
-                if op.kind is ops.GET and is_in_step(op, self.loop):
-                    tile = Place.of(self.t[op.args[0]], self.start)
-                    self.known[op.result] = (
-                        self.from_bytes(tile)
-                        if op.result.dtype is I1
-                        else tile
-                        if len(puts) == 1
-                        else self.move(self.new(op.result.dtype), tile)
-                    )
-                elif op.kind is not ops.GET:
-                    self.known[op.result] = self.compute(op)
-                else:
-                    self.known[op.result] = self.spread.get(op, self.byte_offsets)
+                self.known[op.result] = self.get(op, len(puts) > 1) if op.kind is ops.GET else self.compute(op)
+
+    def get(self, op: Op, may_be_overwritten: bool) -> Place:
+        if not is_in_step(op, self.loop):
+            return self.spread.get(op, self.byte_offsets)
+        tile = Place.of(self.t[op.args[0]], self.start)
+        if op.result.dtype is I1:
+            return self.from_bytes(tile)
+        return self.move(self.new(op.result.dtype), tile) if may_be_overwritten else tile
 
     def __getitem__(self, value: Value) -> Operand:
         if value in self.body.params and value not in self.known:
@@ -127,21 +125,17 @@ class VectorLoop:
         """A source that is one block is read again for every block."""
         tensors = [out, *(x for x in sources if isinstance(x, Place))]
         widest = max(x.size for x in tensors)
-        mask, moves = (
-            cheapest_mask(self.count if count is None else count, widest),
-            [x not in self.blocks for x in tensors],
-        )
+        mask = cheapest_mask(self.count if count is None else count, widest)
+        moves = [x not in self.blocks for x in tensors]
         strides = [*map(int, moves), *(BLOCKS * x.size // widest * k for x, k in zip(tensors, moves))]
         issue(self.b, name, out, *sources, mask.repeat, *strides, mask=mask, in_step=all(moves), **more)
         return out
-
-    blocks: tuple[Place, ...] = ()
 
     def block(self, x: Operand, element: str) -> Place:
         if isinstance(x, Place):
             return x.viewed(element)
         place = self.t.duplicate(Place.of(self.t.array(x.dtype, 1)), x, WIDE_LANES).viewed(element)
-        self.blocks += (place,)
+        self.blocks.append(place)
         return place
 
     def move(self, target: Place, source: Place) -> Place:
@@ -170,17 +164,8 @@ class VectorLoop:
         return out
 
     def compare(self, test: str, x: Operand, y: Operand) -> Place:
-        bits = self.new_bits()
-        issue(
-            self.b,
-            "Compare",
-            bits,
-            self.tile(x),
-            self.tile(y),
-            rounded_up(self.count, WIDE_LANES),
-            mode=[test],
-            mask=Mask(),
-        )
+        bits, sides = self.new_bits(), (self.tile(x), self.tile(y))
+        issue(self.b, "Compare", bits, *sides, rounded_up(self.count, WIDE_LANES), mode=[test], mask=Mask())
         return bits
 
     def negated(self, bits: Operand) -> Place:
@@ -350,24 +335,8 @@ class VectorLoop:
         if kind is ops.ABS:
             return self.binary("Max", self.result(I32), x, self.binary("Mul", self.new(I32), x, const(-1)))
         if kind in (ops.SHL, ops.SHR, ops.SHRU) and isinstance(y, Value) and isinstance(x, Place):
-            out, element = (
-                self.result(I32),
-                "int32_t" if kind is ops.SHR else "uint32_t",
-            )  # a signed ShiftLeft keeps the sign
-            self.call(
-                "ShiftLeft" if kind is ops.SHL else "ShiftRight",
-                out.viewed(element),
-                x.viewed(element),
-                self.b(ops.MINU, y, 32),
-            )
+            name, out = "ShiftLeft" if kind is ops.SHL else "ShiftRight", self.result(I32)
+            element = "int32_t" if kind is ops.SHR else "uint32_t"  # a signed ShiftLeft keeps the sign
+            self.call(name, out.viewed(element), x.viewed(element), self.b(ops.MINU, y, 32))
             return out
         return None
-
-
-_WHY = dict.fromkeys(ops.ACCESSES, "its lanes are not a run in GM under a box, so each is moved alone")
-_WHY |= dict.fromkeys((ops.FOR, ops.WHILE), "each lane has a loop of its own, as in a scan or a custom reduction")
-_WHY[ops.IF] = "its lanes branch"
-
-
-def why_not(statement: Op) -> str:
-    return _WHY.get(statement.kind, f"the vector unit has no `{statement.kind}`")

@@ -11,8 +11,7 @@ from bevel.ir import ops
 from bevel.ir.nodes import Kernel, Op, Region, Value
 from bevel.ir.rewrite import Rewriter
 from bevel.passes.runner import Options, compiler_pass
-from bevel.targets.ascend.dependences import core_regions
-from bevel.targets.ascend.tiles import issue
+from bevel.targets.ascend.instructions import core_regions, issue
 
 STATE_CHANGES = ("SetMaskCount", "SetMaskNorm", "SetVectorMask", "ResetMask")
 

@@ -4,56 +4,43 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from bevel.analysis.footprints import with_nested
-from bevel.analysis.uses import is_statement
+from bevel.analysis.lifetimes import Lifetimes, Slot, peak
 from bevel.errors import BevelError
-from bevel.ir import ops
-from bevel.ir.expr import Expr
-from bevel.ir.nodes import Kernel, Op, Region, Value, const
-from bevel.ir.rewrite import Rewriter, rewrite
-from bevel.ir.types import I32
-from bevel.passes.plan_memory import Slot
+from bevel.ir.nodes import Kernel, Op, Value, const
+from bevel.ir.rewrite import rewrite
 from bevel.passes.runner import Options, compiler_pass
-from bevel.targets.ascend.dependences import core_regions, operands_of, versions_of
+from bevel.targets.ascend.instructions import operands_of, versions_of
 from bevel.targets.ascend.machine import SCOPES, Space, chip_of, rounded_up
 
 _MOST_LISTED = 12
 
 
-class Lives:
-    """A buffer lives from the first to the last op of its own region that touches it. One with two versions lives
-    throughout the region, since the next trip is filling it all the while."""
+class Planner:
+    """A buffer with two versions lives throughout its region, since the next trip is filling it all the while."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self.spaces = chip_of(kernel).spaces
-        self.slots: dict[Value, Slot] = {}
-        self.whole: dict[Value, tuple[int, int]] = {}  # of its region
+        lifetimes = Lifetimes(kernel, lambda alloc: alloc.result.type.size if alloc.attrs["scope"] in SCOPES else None)
+        self.spaces, self.slots = chip_of(kernel).spaces, lifetimes.slots
+        self.whole: dict[Value, tuple[int, int]] = {}  # the steps of its region
         self.heirs: list[tuple[Value, Value]] = []  # a result, and an operand that dies there
-        self._measure(kernel.body, 0)
+        for region in kernel.body.walk_regions():
+            own = lifetimes.allocated_in(region)
+            self.whole.update(dict.fromkeys(own, lifetimes.steps[region]))
+            for op in (x for x in region.ops if "in_step" in x.attrs):
+                self._find_heirs(op, own, lifetimes.steps[op][0])
 
-    def _measure(self, region: Region, clock: int) -> int:
-        own = {op.result for op in region.ops if op.kind is ops.ALLOC and op.attrs["scope"] in SCOPES}
-        first, times = clock, dict[Op, int]()
-        for top in (op for op in region.ops if is_statement(op)):
-            start = clock = times[top] = clock + 1
-            for inner in top.regions:
-                clock = self._measure(inner, clock)
-            for buffer in (x for op in with_nested(top) for x in op.args if x in own) if own else ():
-                self.slots.setdefault(buffer, Slot(buffer, (1,), buffer.type.size, start, clock)).last = clock
-        self.whole.update(dict.fromkeys(own, (first, clock)))
-        for op, time in times.items():
-            result, *sources = [x for x in operands_of(op) if x[2]] if "in_step" in op.attrs else [None]
-            if result and result[1] in own and self.slots[result[1]].first == time:
-                like = [x for x in sources if x and x[1] in own and x[2] is result[2] is const(0)]
-                dying = [x for _, x, _ in like if self.slots[x].last == time and x.type.size == result[1].type.size]
-                self.heirs += [
-                    (result[1], x) for x in dying if x.dtype.size == result[1].dtype.size and x is not result[1]
-                ]
-        return clock
+    def _find_heirs(self, instruction: Op, own: Mapping[Value, Slot], step: int) -> None:
+        (result, start), *sources = [(x, offset) for _, x, offset in operands_of(instruction) if offset]
+        if result not in own or own[result].first != step or start is not const(0):
+            return
+        for x, offset in sources:
+            is_alike = (x.type.size, x.dtype.size, offset) == (result.type.size, result.dtype.size, start)
+            if is_alike and x in own and own[x].last == step and x is not result:
+                self.heirs.append((result, x))
 
     def demands(self, scope: str, doubled: Collection[Value]) -> tuple[list[Slot], dict[Value, Slot]]:
         """The room that is needed, and each buffer's share. A result may take over from an operand."""
@@ -95,14 +82,10 @@ def _first_fit(slots: Sequence[Slot], rooms: Sequence[int]) -> None:
         firsts[k], lasts[k], starts[k], ends[k] = slot.first, slot.last, slot.offset, slot.offset + room
 
 
-def peak(slots: Collection[Slot]) -> int:
-    return max((slot.offset + slot.size for slot in slots), default=0)
-
-
 def memory_plan(kernel: Kernel) -> dict[str, dict[Value, Slot]]:
-    lives = Lives(kernel)
-    doubled = {buffer for buffer in lives.slots if versions_of(buffer) > 1}
-    return {scope: homes for scope in SCOPES if (homes := lives.placed(scope, doubled))}
+    planner = Planner(kernel)
+    doubled = {buffer for buffer in planner.slots if versions_of(buffer) > 1}
+    return {scope: homes for scope in SCOPES if (homes := planner.placed(scope, doubled))}
 
 
 @compiler_pass("plan memory")
@@ -126,55 +109,24 @@ def _overflow(kernel: Kernel, scope: str, space: Space, slots: Sequence[Slot]) -
     firsts, lasts, sizes = np.array([(slot.first, slot.last, slot.size) for slot in slots]).T
     fullest = max(firsts, key=lambda time: sizes[(firsts <= time) & (time <= lasts)].sum())
     worst = sorted((slot for slot in slots if slot.first <= fullest <= slot.last), key=lambda x: -x.size)
-    places, needed = [slot.buffer.op.loc if slot.buffer.op else None for slot in worst], peak(slots)
+    needed = peak(slots)
     rows = [("buffer", "bytes", "versions", "line")] + [
-        (_name_of(slot.buffer), f"{slot.size:,}", str(versions_of(slot.buffer)), str(at.line) if at else "")
-        for slot, at in zip(worst[:_MOST_LISTED], places)
+        (_name_of(x.buffer), f"{x.size:,}", str(versions_of(x.buffer)), str(x.loc.line) if x.loc else "")
+        for x in worst[:_MOST_LISTED]
     ]
     width = max(len(row[0]) for row in rows)
     table = [f"{name:{width}}  {size:>9}  {versions:>8}  {line:>4}" for name, size, versions, line in rows]
+
+    def would_fit(factor: int) -> bool:
+        """Small buffers are taken not to shrink with the block, and the gaps between buffers to keep their share."""
+        shrunk = sum(x.size // factor if x.size > space.alignment * factor * 8 else x.size for x in worst)
+        return shrunk * needed <= space.bytes * sum(x.size for x in worst)
+
     factor, lanes = 2, worst[0].buffer.type.lanes
-    while (
-        sum(x.size // factor if x.size > space.alignment * factor * 8 else x.size for x in worst) * needed
-        > space.bytes * sum(x.size for x in worst)
-        and factor < lanes
-    ):
+    while factor < lanes and not would_fit(factor):
         factor *= 2
     message = (
         f"`{kernel.name}` needs {needed:,} bytes of {scope.upper()}, and {chip_of(kernel).name} has {space.bytes:,}"
     )
     hint = f"a block of {lanes // factor:,} lanes in place of {lanes:,} would fit"
-    return BevelError(f"out-of-{scope}-memory", message, places[0], hint, table)
-
-
-@compiler_pass("pipeline")
-def materialise_versions(kernel: Kernel, options: Options) -> Kernel:
-    """Turn versions into addresses, by a counter for each region that has them."""
-    return _Materialiser(kernel).run()
-
-
-class _Materialiser(Rewriter):
-    def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel)
-        self.cores = core_regions(kernel)
-
-    def inline(self, region: Region, args: Sequence[Value]) -> list[Value]:
-        if region in self.cores:
-            self.counters = {op: self.b.alloc(I32, (1,), "registers") for op in region.walk() if op.kind is ops.PARITY}
-            for counter in self.counters.values():
-                counter.name = "parity"
-                self.b.put(counter, [const(0)], const(0))
-        return super().inline(region, args)
-
-    def visit(self, op: Op) -> Sequence[Value]:
-        b = self.b
-        if op.kind is ops.PARITY:
-            parity = b.get(self.counters[op], [const(0)])
-            b.put(self.counters[op], [const(0)], b(ops.XOR, parity, 1))
-            return [parity]
-        if op.kind is not ops.ALLOC or "offset" not in op.attrs:
-            return self.copy(op)
-        address = Expr(b, self[op.one("version") or const(0)]) * op.result.type.size + op.attrs["offset"]
-        return b.emit(
-            ops.ALLOC, (), {x: op.attrs[x] for x in ("dtype", "shape", "scope")}, {"address": [address.value]}
-        )
+    return BevelError(f"out-of-{scope}-memory", message, worst[0].loc, hint, table)

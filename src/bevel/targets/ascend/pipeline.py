@@ -12,22 +12,24 @@ from bevel.passes.operands import orient_operands
 from bevel.passes.pipeline import FRONT
 from bevel.passes.runner import Pass
 from bevel.targets.ascend.accesses import open_accesses
-from bevel.targets.ascend.arithmetic import expand_scalars, widen_arithmetic
-from bevel.targets.ascend.branches import flatten_branches
+from bevel.targets.ascend.arithmetic import widen_arithmetic
+from bevel.targets.ascend.branches import flatten_branches, hoist_branches
+from bevel.targets.ascend.expand_scalars import expand_scalars
 from bevel.targets.ascend.indices import narrow_indices
 from bevel.targets.ascend.legalise import bind_950, bind_a2, bind_cores, check_types, separate_arguments
-from bevel.targets.ascend.loops import hoist_branches, merge_copies
 from bevel.targets.ascend.lower_tile_ops import lower_tile_ops
 from bevel.targets.ascend.machine import A2, A950
 from bevel.targets.ascend.make_room import make_room
 from bevel.targets.ascend.masks import hoist_masks, set_vector_masks
-from bevel.targets.ascend.memory import materialise_versions, plan_npu_memory
+from bevel.targets.ascend.memory import plan_npu_memory
+from bevel.targets.ascend.merge_copies import merge_copies
 from bevel.targets.ascend.products import place_products
 from bevel.targets.ascend.reductions import open_reductions
 from bevel.targets.ascend.register_core import fuse_vector_loops
 from bevel.targets.ascend.schedule import auto_schedule
 from bevel.targets.ascend.sync import insert_sync
 from bevel.targets.ascend.totals import fold_totals
+from bevel.targets.ascend.versions import materialise_versions
 
 
 def _pipeline(bind: Pass, fusing: Sequence[Pass], masking: Sequence[Pass]) -> tuple[Pass, ...]:

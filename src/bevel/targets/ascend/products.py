@@ -226,12 +226,8 @@ class _Placer(Rewriter):
         b, (out, left, right, addend) = self.b, self.each(gemm.args)
         wide, live = F32 if out.dtype.is_narrow_float else out.dtype, self.box(gemm.box("live"))
         (depth,) = self.box(ops.depth_of(gemm))
-        total = fill(
-            b,
-            b.alloc(wide, out.shape),
-            lambda at: b.cast(b.get(addend, at) if addend.type.scope else addend, wide),
-            live,
-        )
+        total = b.alloc(wide, out.shape)
+        fill(b, total, lambda at: b.cast(b.get(addend, at) if addend.type.scope else addend, wide), live)
 
         def add_products(k: Value) -> None:
             def lane(at: tuple[Value, ...]) -> Value:

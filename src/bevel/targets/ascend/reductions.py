@@ -148,11 +148,9 @@ class _Opener(Rewriter):
             def read(step: Value) -> list[Value]:
                 values = [b.cast(b.get(x, place(step)), dtype) for x, dtype in zip(sources, wide)]
                 takes_part = b.all(edge_tests(b, box, whole_box(shape), place(step)))
-                return (
-                    values
-                    if op.regions
-                    else [b(ops.SELECT, takes_part, values[0], ops.identity(op.attrs["combine"], wide[0]))]
-                )
+                if op.regions:
+                    return values
+                return [b(ops.SELECT, takes_part, values[0], ops.identity(op.attrs["combine"], wide[0]))]
 
             def write(at: Sequence[Value], values: Sequence[Value]) -> Sequence[Value]:
                 for output, value in zip(outputs, values):

@@ -13,9 +13,9 @@ from bevel.ir.types import BF16, F16, F32, I64, DType
 from bevel.passes.fuse_loops import fused
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.ascend import vector_functions
-from bevel.targets.ascend.broadcasts import NotForVectors
+from bevel.targets.ascend.instructions import Number, Place, issue
 from bevel.targets.ascend.loops import as_copy, is_on_cube
-from bevel.targets.ascend.tiles import Number, Place, Tiles, Trial, issue
+from bevel.targets.ascend.tiles import NotForVectors, Tiles, Trial
 from bevel.targets.ascend.vector_core import VectorCore
 from bevel.targets.ascend.vector_functions import Reduction, VectorFunction, loop_for
 

@@ -13,14 +13,14 @@ from bevel.ir.builder import Builder, given
 from bevel.ir.nodes import TRUE, Const, Op, Value, const
 from bevel.ir.types import BF16, F16, F32, I1, I8, I16, I32, I64, DType
 from bevel.targets.ascend.arithmetic import ROUNDINGS
-from bevel.targets.ascend.broadcasts import NotForVectors
+from bevel.targets.ascend.instructions import element_name
 from bevel.targets.ascend.isa import TABLE
 from bevel.targets.ascend.machine import ELEMENTS, REPEAT
 from bevel.targets.ascend.registers.casts import traits
 from bevel.targets.ascend.registers.compute import TYPES
 from bevel.targets.ascend.registers.masks import FIXED_LENGTHS
 from bevel.targets.ascend.registers.unit import PREFIX
-from bevel.targets.ascend.tiles import element_name
+from bevel.targets.ascend.tiles import NotForVectors
 
 INTEGER_OF = {1: I8, 2: I16, 4: I32, 8: I64}
 _NAMES = {"add": "Add", "sub": "Sub", "mul": "Mul", "abs": "Abs"}

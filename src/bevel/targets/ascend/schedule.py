@@ -17,10 +17,10 @@ from bevel.ir import ops
 from bevel.ir.nodes import Kernel, Op, Region, Value
 from bevel.ir.rewrite import Rewriter, rewrite
 from bevel.passes.runner import Options, compiler_pass
-from bevel.targets.ascend.dependences import Dependences, Timeline
+from bevel.targets.ascend.dependences import AccessIndex, Dependences
 from bevel.targets.ascend.isa import TABLE
 from bevel.targets.ascend.machine import REPEAT, SCOPES, Pipe
-from bevel.targets.ascend.memory import Lives
+from bevel.targets.ascend.memory import Planner
 
 _COPYING = {Pipe.MTE1, Pipe.MTE2, Pipe.MTE3, Pipe.FIX}
 _MOST_TASKS, _MOST_FOR_Z3, _RESOURCE_LIMIT = 400, 12, 2_000_000  # in a region; copies in it; Z3's deterministic steps
@@ -47,9 +47,8 @@ class Task(NamedTuple):
 
 def _cycles(op: Op) -> int:
     if op.regions:
-        return sum(_cycles(x) for region in op.regions for x in region.ops) * (
-            _GUESSED_TRIPS if op.kind is ops.FOR else 1
-        )
+        trips = _GUESSED_TRIPS if op.kind is ops.FOR else 1
+        return trips * sum(_cycles(x) for region in op.regions for x in region.ops)
     if op.kind is not ops.INSTRUCTION:
         return 1
     cost, size = TABLE[op.attrs["name"]].cost, max((x.type.size for x in op.args if x.type.scope), default=0)
@@ -62,7 +61,7 @@ def _changes_state(op: Op) -> bool:
 
 def tasks_of(region: Region, dependences: Dependences) -> list[Task]:
     """Only copies may move. All else keeps its order, and nothing passes a change of state or a cross-core flag."""
-    tasks, makers, timeline = list[Task](), dict[Value, frozenset[int]](), Timeline()
+    tasks, makers, accesses = list[Task](), dict[Value, frozenset[int]](), AccessIndex()
     last_fixed, last_fence = frozenset[int](), frozenset[int]()
     for op in region.ops:
         after = frozenset[int]().union(*(makers.get(x, ()) for x in values_used(op)))
@@ -72,10 +71,10 @@ def tasks_of(region: Region, dependences: Dependences) -> list[Task]:
         mine, me = dependences[op], frozenset([len(tasks)])
         pipes = frozenset(x.pipe for x in mine) or frozenset([Pipe.S])
         is_fence = any(x.kind in (ops.PRINT, ops.ASSERT, ops.REQUIRE) or _changes_state(x) for x in with_nested(op))
-        rivals = (positions for x in mine for y, positions in timeline.near(x) if dependences.conflict(x, y))
+        rivals = (positions for x in mine for y, positions in accesses.near(x) if dependences.conflict(x, y))
         after = after.union(last_fence, range(len(tasks)) if is_fence else (), *rivals)
         for access in mine:
-            timeline.add(len(tasks), access)
+            accesses.add(len(tasks), access)
         if is_fence or not pipes <= _COPYING:
             after, last_fixed = after | last_fixed, me
         last_fence = me if is_fence else last_fence
@@ -148,11 +147,8 @@ def auto_schedule(kernel: Kernel, options: Options) -> Kernel:
     kernel, doubled = max(plans, key=lambda plan: -1 if plan[1] is None else sum(x.type.size for x in plan[1]))
 
     def mark(r: Rewriter, op: Op) -> Sequence[Value] | None:
-        return (
-            r.copy(op, None, {**op.attrs, "versions": 2})
-            if op.kind is ops.ALLOC and op.result in (doubled or ())
-            else None
-        )
+        is_doubled = op.kind is ops.ALLOC and op.result in (doubled or ())
+        return r.copy(op, None, {**op.attrs, "versions": 2}) if is_doubled else None
 
     return rewrite(kernel, mark)
 
@@ -199,32 +195,37 @@ def _candidates(region: Region, dependences: Dependences, depth: int) -> dict[Va
 
 def _versions(kernel: Kernel) -> set[Value] | None:
     """None if the kernel does not fit even with one version of each."""
-    lives, candidates, doubled = Lives(kernel), _candidates(kernel.body, Dependences(kernel), 0), set[Value]()
+    planner, candidates, doubled = Planner(kernel), _candidates(kernel.body, Dependences(kernel), 0), set[Value]()
     for scope in SCOPES:
         worth = {x: gain for x, gain in candidates.items() if x.type.scope == scope}
-        by_worth, options = sorted(worth, key=lambda x: (-worth[x], x.serial)), []
-        if lives.fits(scope, by_worth):
+        by_worth = sorted(worth, key=lambda x: (-worth[x], x.serial))
+        if planner.fits(scope, by_worth):
             doubled.update(by_worth)
             continue
-        if not lives.fits(scope, ()):
+        if not planner.fits(scope, ()):
             return None
         if len(worth) > _MOST_WISHES:  # the worthiest that fit together; bisection ends just after a count that does
-            count = bisect.bisect(range(1, len(worth)), False, key=lambda n: not lives.fits(scope, by_worth[:n]))
+            count = bisect.bisect(range(1, len(worth)), False, key=lambda n: not planner.fits(scope, by_worth[:n]))
             doubled.update(by_worth[:count])
             continue
-        for wishes in [by_worth] + ([_knapsack(lives, scope, worth)] if solver() else []):
-            options.append(
-                functools.reduce(
-                    lambda kept, x: [*kept, x] if lives.fits(scope, [*kept, x]) else kept, wishes, list[Value]()
-                )
-            )
+        wish_lists = [by_worth, _knapsack(planner, scope, worth)] if solver() else [by_worth]
+        options = [_granted(planner, scope, wishes) for wishes in wish_lists]
         doubled.update(max(options, key=lambda chosen: sum(worth[x] for x in chosen)))
     return doubled
 
 
-def _knapsack(lives: Lives, scope: str, worth: dict[Value, int]) -> list[Value]:
+def _granted(planner: Planner, scope: str, wishes: Sequence[Value]) -> list[Value]:
+    """Each in turn, if it fits beside those before it."""
+    kept: list[Value] = []
+    for buffer in wishes:
+        if planner.fits(scope, [*kept, buffer]):
+            kept.append(buffer)
+    return kept
+
+
+def _knapsack(planner: Planner, scope: str, worth: dict[Value, int]) -> list[Value]:
     """The most worth for which what is alive at any moment fits. Placing it may still fail."""
-    z3, slots = solver(), lives.demands(scope, ())[0]
+    z3, slots = solver(), planner.demands(scope, ())[0]
     context = z3.Context()
     problem, chosen = z3.Optimize(ctx=context), {x: z3.Bool(f"doubled{k}", context) for k, x in enumerate(worth)}
     problem.set(rlimit=_RESOURCE_LIMIT)
@@ -235,14 +236,14 @@ def _knapsack(lives: Lives, scope: str, worth: dict[Value, int]) -> list[Value]:
     for time in sorted(change):  # of the moments at which second versions cost the same, only the fullest matters
         load += change[time]
         costs = tuple(
-            (x, x.type.size * (1 if lives.slots[x].first <= time <= lives.slots[x].last else 2))
+            (x, x.type.size * (1 if planner.slots[x].first <= time <= planner.slots[x].last else 2))
             for x in chosen
-            if lives.whole[x][0] <= time <= lives.whole[x][1]
+            if planner.whole[x][0] <= time <= planner.whole[x][1]
         )
         if costs and time in births:
             fullest[costs] = max(fullest.get(costs, 0), load)
     for costs, load in fullest.items():
-        problem.add(sum(z3.If(chosen[x], cost, 0) for x, cost in costs) + load <= lives.spaces[scope].bytes)
+        problem.add(sum(z3.If(chosen[x], cost, 0) for x, cost in costs) + load <= planner.spaces[scope].bytes)
     problem.maximize(sum(z3.If(flag, worth[x], 0) for x, flag in chosen.items()))
     return (
         [x for x, flag in chosen.items() if z3.is_true(problem.model().eval(flag))] if problem.check() == z3.sat else []

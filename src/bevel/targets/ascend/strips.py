@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from bevel.ir.nodes import Op
 from bevel.ir.types import I32
-from bevel.targets.ascend.broadcasts import NotForVectors, Strip
+from bevel.targets.ascend.broadcasts import Strip
 from bevel.targets.ascend.loops import as_copy, as_fill
 from bevel.targets.ascend.lower_vectors import VectorLoop
 from bevel.targets.ascend.machine import FRACTAL_ROWS
-from bevel.targets.ascend.tiles import WIDE_LANES, Tiles, Trial
+from bevel.targets.ascend.tiles import WIDE_LANES, NotForVectors, Tiles, Trial
 
 _STRIP_LANES = 2048
 

@@ -19,10 +19,10 @@ from bevel.ir.nodes import Kernel, Op, Region, Value, const
 from bevel.ir.rewrite import Rewriter
 from bevel.passes.programs import is_program_loop
 from bevel.passes.runner import Options, compiler_pass
-from bevel.targets.ascend.dependences import Access, Dependences, Timeline, core_regions, versions_of
+from bevel.targets.ascend.dependences import Access, AccessIndex, Dependences
 from bevel.targets.ascend.flags import Replay, Sync, fewest_syncs
+from bevel.targets.ascend.instructions import core_regions, issue, versions_of
 from bevel.targets.ascend.machine import USABLE_FLAG_IDS, Pipe, chip_of
-from bevel.targets.ascend.tiles import issue
 
 
 class _Ids(NamedTuple):
@@ -89,10 +89,10 @@ class _Planner:
         """For each statement and each pair of pipes, the latest access that it must wait for."""
         doubled = {op.result for op in region.ops if op.kind is ops.ALLOC and versions_of(op.result) > 1}
         sources = dict.fromkeys(x.pipe for op in reversed(statements) for x in self.dependences[op])
-        timeline = Timeline()
+        accesses = AccessIndex()
         for position, op in enumerate(statements):
             for access in self.dependences[op]:
-                timeline.add(position, access, access.place in doubled)
+                accesses.add(position, access, access.place in doubled)
         orders_memory = loop is not None and (self.is_alone or not is_program_loop(loop))
 
         def distance(position: int, earlier: Access, before: int) -> int | None:
@@ -107,7 +107,7 @@ class _Planner:
         for before, op in enumerate(statements):
             found = defaultdict[tuple[Pipe, Pipe], list[Sync]](list)
             for mine in self.dependences[op]:
-                for earlier, positions in timeline.near(mine):
+                for earlier, positions in accesses.near(mine):
                     position = positions[bisect.bisect_left(positions, before) - 1]  # or the last of the run before
                     if (runs := distance(position, earlier, before)) is not None and self.must_wait(earlier, mine):
                         found[mine.pipe, earlier.pipe].append(Sync(earlier.pipe, mine.pipe, position, before, runs))

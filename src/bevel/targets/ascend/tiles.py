@@ -1,94 +1,23 @@
-"""What the lowerings share: where a tile's elements lie, and how an instruction is written."""
+"""What the lowerings share: where a tile's elements lie, and how to find out what the vector unit can do."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from bevel.ir import ops
 from bevel.ir.builder import Builder, given
 from bevel.ir.expr import Expr
 from bevel.ir.nodes import Const, Kernel, Op, Value, const
 from bevel.ir.rewrite import Rewriter
-from bevel.ir.types import BF16, F16, F32, I16, I32, DType, Shape, Type, row_major_strides
+from bevel.ir.types import I16, I32, DType, Shape, Type, row_major_strides
+from bevel.targets.ascend.instructions import Number, Place, cheapest_mask, issue
 from bevel.targets.ascend.loops import squeezed, walked_indices
-from bevel.targets.ascend.machine import BLOCK, BLOCKS, ELEMENTS, MOST_REPEATS, REPEAT, rounded_up
+from bevel.targets.ascend.machine import BLOCK, BLOCKS, MOST_REPEATS, REPEAT, rounded_up
 
-Number = Expr | int
 WIDE_LANES = REPEAT // 4  # a buffer holds whole repeats of these, since Compare reads no less
-
-
-def element_name(dtype: DType) -> str:
-    return {F16: "half", BF16: "bfloat16_t", F32: "float"}.get(dtype, f"int{8 * dtype.size}_t")
-
-
-class Place(NamedTuple):
-    """A buffer from an offset on, or a pointer to GM, read as elements of this type."""
-
-    buffer: Value
-    element: str
-    offset: Number = 0
-
-    @classmethod
-    def of(cls, buffer: Value, offset: Number = 0) -> Place:
-        return cls(buffer, element_name(buffer.dtype if buffer.type.scope else buffer.dtype.target), offset)
-
-    @property
-    def size(self) -> int:
-        return ELEMENTS[self.element].itemsize
-
-    def moved(self, elements: Number) -> Place:
-        return self._replace(offset=self.offset + elements)
-
-    def viewed(self, element: str) -> Place:
-        """The offset must be a whole number of the new elements."""
-        size = ELEMENTS[element].itemsize
-        offset = (
-            self.offset * (self.size // size)
-            if size <= self.size
-            else self.offset >> (size // self.size).bit_length() - 1
-        )
-        return Place(self.buffer, element, offset)
-
-
-class Mask(NamedTuple):
-    """`lanes` is `all`, the `first` few of each repeat, or a `count` of elements."""
-
-    lanes: str = "all"
-    number: Number = 0
-    repeat: Number = 1
-
-
-def issue(
-    b: Builder, name: str, *operands: Any, mode: Sequence[str] = (), mask: Mask | None = None, **flags: bool
-) -> None:
-    def scalar(x: Expr | Value | int) -> Value:
-        return x.value if isinstance(x, Expr) else x if isinstance(x, Value) else const(x)
-
-    args, places = list[Value](), [x for x in operands if isinstance(x, Place)]
-    for x in operands:
-        args += (
-            [scalar(x)]
-            if not isinstance(x, Place)
-            else [x.buffer, scalar(x.offset)]
-            if x.buffer.type.scope
-            else [x.buffer]
-        )
-    attrs = given(name=name, types=tuple(x.element for x in places) or None, mode=tuple(mode) or None, **flags)
-    named = {"mask": [scalar(mask.number)]} if mask and mask.lanes != "all" else {}
-    b.emit(ops.INSTRUCTION, args, attrs | ({"lanes": mask.lanes} if mask else {}), named)
-
-
-def cheapest_mask(count: Number, size: int) -> Mask:
-    """For the first `count` elements of this size. Whole repeats need no mask, and Counter mode costs cycles."""
-    lanes, number = (
-        REPEAT // size,
-        count.value.number if isinstance(count, Expr) and isinstance(count.value, Const) else count,
-    )
-    if isinstance(number, int) and number % lanes == 0 and number // lanes <= MOST_REPEATS:
-        return Mask("all", 0, number // lanes)
-    return Mask("first" if isinstance(number, int) and number < lanes else "count", count)
+BATCH = MOST_REPEATS // BLOCKS * BLOCKS  # repeats of one instruction, such that the next batch starts on a block
 
 
 class Tiles(Rewriter):
@@ -133,12 +62,8 @@ class Tiles(Rewriter):
     ) -> None:
         """With `independent`, nothing in it needs to wait for anything else in it."""
         first, last = self.e(start).value, self.e(stop).value
-        if (
-            isinstance(first, Const)
-            and isinstance(last, Const)
-            and last.number <= first.number + step
-            and not attrs.get("reason")
-        ):
+        may_unroll = not attrs.get("reason")
+        if may_unroll and isinstance(first, Const) and isinstance(last, Const) and last.number <= first.number + step:
             if first.number < last.number:
                 body(self.e(first))
             return
@@ -152,21 +77,17 @@ class Tiles(Rewriter):
 
     def in_batches(self, rows: Expr, most_rows: int, body: Callable[[Expr, Expr], object]) -> None:
         """Calls `body` with the first row and the number of rows that one instruction can take."""
-        step = MOST_REPEATS // BLOCKS * BLOCKS
+
         if most_rows <= MOST_REPEATS:
             body(self.e(0), rows)
         else:
-            self.loop(0, rows, step, lambda first: body(first, (rows - first).min(step)), independent=True)
+            self.loop(0, rows, BATCH, lambda first: body(first, (rows - first).min(BATCH)), independent=True)
 
     def duplicate(self, place: Place, value: Value, count: Number) -> Place:
         """Elements of one byte are filled in pairs, and those of eight, which must be 0, in halves."""
         target, number = place, self.e(count)
         if place.size == 1:
-            byte = (
-                self.e(value).to(I32, unsigned=True)
-                if value.dtype.is_int
-                else self.e(value).bits.to(I32, unsigned=True)
-            )
+            byte = self.e(value).bits.to(I32, unsigned=True)
             target, value, number = place.viewed("uint16_t"), (byte * 0x101).to(I16).value, (number + 1) >> 1
         elif place.size == 8:
             target, value, number = place.viewed("uint32_t"), const(0), number * 2
@@ -186,3 +107,16 @@ class Trial(Tiles):
 
     def visit_all(self, sequence: Iterable[Op]) -> None:
         return None
+
+
+class NotForVectors(Exception):
+    """Its argument says why, for `explain`."""
+
+
+_WHY = dict.fromkeys(ops.ACCESSES, "its lanes are not a run in GM under a box, so each is moved alone")
+_WHY |= dict.fromkeys((ops.FOR, ops.WHILE), "each lane has a loop of its own, as in a scan or a custom reduction")
+_WHY[ops.IF] = "its lanes branch"
+
+
+def why_not(statement: Op) -> str:
+    return _WHY.get(statement.kind, f"the vector unit has no `{statement.kind}`")

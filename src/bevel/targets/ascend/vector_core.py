@@ -12,9 +12,9 @@ from bevel.ir.types import DType
 from bevel.targets.ascend import lower_copies
 from bevel.targets.ascend.accesses import rows_of, stored_tile
 from bevel.targets.ascend.cores import CoreLowering
+from bevel.targets.ascend.instructions import Place
 from bevel.targets.ascend.legalise import ReadOnly
 from bevel.targets.ascend.machine import FRACTAL_ROWS, rounded_up
-from bevel.targets.ascend.tiles import Place
 
 
 class VectorCore(CoreLowering):

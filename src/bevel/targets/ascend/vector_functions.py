@@ -12,14 +12,13 @@ from bevel.ir.expr import Expr
 from bevel.ir.nodes import Const, Op, Value, const
 from bevel.ir.types import F32, I1, I8, I32, I64, Type
 from bevel.passes.lanes import inserted
-from bevel.targets.ascend.broadcasts import NotForVectors
+from bevel.targets.ascend.instructions import Number, Place
 from bevel.targets.ascend.loops import is_in_step, squeezed, walked_indices
-from bevel.targets.ascend.lower_vectors import why_not
 from bevel.targets.ascend.reductions import NATIVE
 from bevel.targets.ascend.register_ops import INTEGER_OF, Registers
 from bevel.targets.ascend.registers.masks import FIXED_LENGTHS
 from bevel.targets.ascend.registers.unit import PREFIX
-from bevel.targets.ascend.tiles import Number, Place, Tiles
+from bevel.targets.ascend.tiles import NotForVectors, Tiles, why_not
 
 _MOST_LOOPS = 4
 # By the size of an element and the width of its lane.

@@ -97,20 +97,14 @@ def on_integers(
         return f"{ux} {_SIGNS[kind]} {uy}"
     if kind in (ops.DIV, ops.REM):
         sign, by_nothing = ("/", f"{y} ? 0 - {ux} : {ux}") if kind is ops.DIV else ("%", "0")
-        return (
-            f"{x} {sign} {y}"
-            if is_tame
-            else f"{y} == 0 || {y} == -1 ? ({type_name(dtype)})({by_nothing}) : {x} {sign} {y}"
-        )
+        guard = "" if is_tame else f"{y} == 0 || {y} == -1 ? ({type_name(dtype)})({by_nothing}) : "
+        return f"{guard}{x} {sign} {y}"
     if kind in (ops.DIVU, ops.REMU):
         return f"{ux} {'/' if kind is ops.DIVU else '%'} " + (uy if is_tame else f"({y} ? {uy} : 1)")
     if kind in (ops.SHL, ops.SHR, ops.SHRU):
         shifted = f"{x if kind is ops.SHR else ux} {'<<' if kind is ops.SHL else '>>'} {y}"
-        return (
-            shifted
-            if is_tame
-            else f"{uy} < {dtype.bits} ? {shifted} : " + (f"{x} >> {dtype.bits - 1}" if kind is ops.SHR else "0")
-        )
+        shifted_out = f"{x} >> {dtype.bits - 1}" if kind is ops.SHR else "0"
+        return shifted if is_tame else f"{uy} < {dtype.bits} ? {shifted} : {shifted_out}"
     if kind in (ops.MIN, ops.MAX, ops.MINU, ops.MAXU):
         return f"{kind.name[:3]}({ux}, {uy})" if kind in (ops.MINU, ops.MAXU) else f"{kind}({x}, {y})"
     if kind is ops.MULHIU:

@@ -93,10 +93,8 @@ class Printer:
             self.names[result] = self.let(param, first)
         index, name = self.name(counter), type_name(counter.dtype)
         head = f"for ({name} {index} = {start}; {index} < {stop}; {index} += {step})"
-        if (
-            self.ranges[op.args[2]].lo <= 0
-            or self.ranges[op.args[1]].hi + self.ranges[op.args[2]].hi > counter.dtype.limits[1] + 1
-        ):
+        stops, steps = self.ranges[op.args[1]], self.ranges[op.args[2]]
+        if steps.lo <= 0 or stops.hi + steps.hi > counter.dtype.limits[1] + 1:  # it may never end, or wrap
             room = f"(u{counter.dtype.bits})((u64){stop} - (u64){index})"
             following = f"{room} > {step} ? {index} + {step} : {stop}"
             head = f"for ({name} {index} = {start}; {step} > 0 && {index} < {stop}; {index} = {following})"

@@ -42,10 +42,8 @@ def emit(kernel: Kernel, options: Options) -> Module:
     ]
     width = 8 * cpu.vector_bytes
     attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
-    module.text = (
-        "\n\n".join([f'target triple = "{cpu.triple}"', *functions, "\n".join(declarations.values()), attributes])
-        + "\n"
-    )
+    parts = [f'target triple = "{cpu.triple}"', *functions, "\n".join(declarations.values()), attributes]
+    module.text = "\n\n".join(parts) + "\n"
     return module
 
 
@@ -179,12 +177,9 @@ class _Emitter:
             counter, *carried = current
             yields = self.region(op.regions[0], [f.convert("trunc", counter, self.reg(op.args[0]).ty), *carried])
             following = f.binary("add" if may_wrap else "add nsw", counter, step)
-            again = (
-                f.binary("icmp ugt", f.binary("sub", stop, counter), step)
-                if may_wrap
-                else f.binary("icmp slt", following, stop)
-            )
-            return again, [following, *yields]
+            if may_wrap:
+                return f.binary("icmp ugt", f.binary("sub", stop, counter), step), [following, *yields]
+            return f.binary("icmp slt", following, stop), [following, *yields]
 
         def loop() -> Sequence[Reg]:
             return self.fuel.count(op, [start, *inits], stop, lambda end: functools.partial(trip, end))[1:]

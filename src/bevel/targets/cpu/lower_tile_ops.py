@@ -12,8 +12,9 @@ from bevel.passes.copies import copy_as_loop
 from bevel.passes.lanes import inserted, replaced
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.cpu.machine import cpu_named
-from bevel.targets.cpu.matrix_ops import lower_gemm, lower_transpose, operands_read_in_place
+from bevel.targets.cpu.matrix_ops import lower_gemm, operands_read_in_place
 from bevel.targets.cpu.scans import lower_scan
+from bevel.targets.cpu.transposes import lower_transpose
 
 Indices = tuple[Value, ...]
 

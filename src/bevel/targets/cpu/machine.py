@@ -63,9 +63,8 @@ def cpu_named(arch: str) -> Cpu:
         present, absent = (tuple(name for name, on in has if on == wanted) for wanted in (True, False))
         return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), present, absent)
     if arch in _LEVELS:
-        return Cpu(
-            cpu_named("native").triple if cpu_named("native").is_x86 else "x86_64-linux-gnu", arch, _LEVELS[arch]
-        )
+        host = cpu_named("native")
+        return Cpu(host.triple if host.is_x86 else "x86_64-linux-gnu", arch, _LEVELS[arch])
     if arch == "aarch64":
         return Cpu("aarch64-unknown-linux-gnu", "generic", ("neon",))
     raise BevelError("bad-setting", f"there is no CPU `{arch}`", hint=f"choose native, {', '.join(_LEVELS)} or aarch64")

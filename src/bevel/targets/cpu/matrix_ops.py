@@ -1,4 +1,4 @@
-"""Matrix products and transposes, a block of vector registers at a time."""
+"""Matrix products, a block of vector registers at a time."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ from bevel.ir import ops
 from bevel.ir.builder import Builder
 from bevel.ir.nodes import Effect, Kernel, Op, Value, const, is_const, whole_box
 from bevel.ir.rewrite import Rewriter
-from bevel.ir.types import I1, I64
+from bevel.ir.types import I64
 from bevel.passes.lanes import lane_address
 from bevel.targets.cpu.indexing import blocks
 from bevel.targets.cpu.machine import CACHE_LINE, Cpu
 
-_SMALLEST_TRANSPOSE = 4
 _LONGEST_PREFETCH = 1024  # bytes of a row; the processor finds the rest of a longer one
 
 
@@ -125,30 +124,3 @@ def _multiply_add(b: Builder, cpu: Cpu, x: Value, y: Value, total: Value) -> Val
     if total.dtype.is_float and ("fma" in cpu.features or not cpu.is_x86):
         return b(ops.FMA, x, y, total)
     return b(ops.ADD, b(ops.MUL, x, y), total)
-
-
-def lower_transpose(r: Rewriter, op: Op, cpu: Cpu) -> None:
-    b, (out, source), order, box = r.b, r.each(op.args), op.attrs["order"], r.box(op.box("live"))
-
-    def source_indices(at: Sequence[Value]) -> list[Value]:
-        return [at[order.index(axis)] for axis in range(len(order))]
-
-    down = order.index(len(order) - 1)  # the axis of the result along which the source is contiguous
-    side = math.gcd(out.shape[-1], out.shape[down], cpu.vector_bytes // max(out.dtype.size, 4))
-    if side < _SMALLEST_TRANSPOSE or down == len(order) - 1 or out.dtype is I1:
-        b.parallel(out.shape, box, lambda at: b.put(out, at, b.get(source, source_indices(at))))
-        return
-
-    def moved(at: list[Value], axis: int, by: int) -> list[Value]:
-        return [b(ops.ADD, index, by) if k == axis else index for k, index in enumerate(at)]
-
-    def square(at: list[Value]) -> None:
-        vectors = [b.get(source, source_indices(moved(at, len(at) - 1, k)), (side,)) for k in range(side)]
-        half = side // 2
-        zips = [tuple(start + k // 2 + k % 2 * side for k in range(side)) for start in (0, half)]
-        for _ in range(half.bit_length()):  # interleaving the two halves log2(side) times transposes a square
-            vectors = [b(ops.SHUFFLE, *pair, order=lanes) for pair in zip(vectors, vectors[half:]) for lanes in zips]
-        for k, vector in enumerate(vectors):
-            b.put(out, moved(at, down, k), vector)
-
-    blocks(b, box, [side if axis in (down, len(order) - 1) else 1 for axis in range(len(order))], square)

@@ -128,9 +128,9 @@ class _NextTrip(OnDemand[Value]):
         if not self.loop and op and op.kind is ops.PROGRAM_ID and op.attrs["axis"] == 0:
             return self.b(ops.ADD, value, 1)
         args = tuple(self.memo[arg] for arg in self.inputs(value))
-        return (
-            self.b.emit(op.kind, args, op.attrs)[op.results.index(value)] if op and args and args != op.args else value
-        )
+        if op is None or not args or args == op.args:
+            return value
+        return self.b.emit(op.kind, args, op.attrs)[op.results.index(value)]
 
 
 class _Prefetcher(Rewriter):

@@ -12,6 +12,7 @@ from bevel.ir.types import I32, I64
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.cpu.indexing import blocks
 from bevel.targets.cpu.machine import CACHE_LINE, Cpu, cpu_named
+from bevel.targets.cpu.vectors import in_any_lane
 
 _ACCESSES = (ops.LOAD, ops.STORE, ops.UPDATE)
 _UNROLLED_SIZE = 48  # ops that an unrolled body may grow to
@@ -247,9 +248,7 @@ class _Row(Rewriter):
             if sum(_WORTH_SKIPPING if x.kind.name in _COSTLY else 1 for x in arm.walk()) < _WORTH_SKIPPING:
                 arms.append(run())
             else:
-                somewhere = b(
-                    ops.REDUCE, b.broadcast(b.all(self.taken + self.in_range), self.shape), axis=0, combine="or"
-                )
+                somewhere = in_any_lane(b, b.broadcast(b.all(self.taken + self.in_range), self.shape))
                 skipped = [b.broadcast(const(0, result.dtype), self.shape) for result in op.results]
                 arms.append(list(b.branch(somewhere, run, lambda: skipped)))
             self.taken.pop()

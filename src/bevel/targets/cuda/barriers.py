@@ -27,6 +27,9 @@ class _Use(enum.Enum):
     ISSUE = enum.auto()  # an asynchronous copy starts; it counts as a write at the wait
 
 
+_SHARED_USES = {ops.COPY_ASYNC: _Use.ISSUE, ops.FETCH_UPDATE: _Use.ATOMIC, ops.PUT: _Use.WRITE}
+
+
 class _Access(NamedTuple):
     use: _Use
     is_shared: bool
@@ -72,48 +75,38 @@ class _Inserter(Rewriter):
     def own(self, op: Op) -> Iterable[_Access]:
         if op.kind in ops.MBARRIER_OPS:
             return
-        shared_use = {ops.COPY_ASYNC: _Use.ISSUE, ops.FETCH_UPDATE: _Use.ATOMIC, ops.PUT: _Use.WRITE}.get(
-            op.kind, _Use.READ
-        )
-        yield from (_Access(shared_use, True, x) for x in op.args if is_shared(x))
+        yield from (_Access(_SHARED_USES.get(op.kind, _Use.READ), True, x) for x in op.args if is_shared(x))
         if op.kind in (*ops.ACCESSES, ops.COPY_ASYNC):
             use = _Use.WRITE if op.kind is ops.STORE else _Use.READ
             if op.kind is ops.ATOMIC:
                 use = _Use.ATOMIC if op.attrs.get("order") == "relaxed" else _Use.FENCE
-            yield from (
-                _Access(use, False, root) for root in self.footprints.roots(op.args[2 * (op.kind is ops.COPY_ASYNC)])
-            )
+            pointer = op.args[2 if op.kind is ops.COPY_ASYNC else 0]
+            yield from (_Access(use, False, root) for root in self.footprints.roots(pointer))
 
     def units(self, op: Op) -> list[Pending]:
         """The accesses of each statement in it."""
         if op not in self._units:
-            if op.regions and op.kind is not ops.EACH_THREAD:
-                self._units[op] = [unit for region in op.regions for inner in region.ops for unit in self.units(inner)]
-            else:
-                if op.regions and (barrier := next((x for x in with_nested(op) if x.kind is ops.BARRIER), None)):
-                    raise BevelError(
-                        "divergent-barrier", "threads may diverge here, so they cannot all meet", barrier.loc
-                    )
-                found = frozenset(
-                    access for inner in with_nested(op) if not inner.is_pure for access in self.own(inner)
-                )
-                self._units[op] = [found] if found else []
+            self._units[op] = self._find_units(op)
         return self._units[op]
+
+    def _find_units(self, op: Op) -> list[Pending]:
+        if op.regions and op.kind is not ops.EACH_THREAD:
+            return [unit for region in op.regions for inner in region.ops for unit in self.units(inner)]
+        if op.regions and (barrier := next((x for x in with_nested(op) if x.kind is ops.BARRIER), None)):
+            raise BevelError("divergent-barrier", "threads may diverge here, so they cannot all meet", barrier.loc)
+        found = frozenset(access for inner in with_nested(op) if not inner.is_pure for access in self.own(inner))
+        return [found] if found else []
 
     def conflict(self, earlier: _Access, later: _Access) -> bool:
         uses = {earlier.use, later.use}
-        if (
-            earlier.is_shared != later.is_shared
-            or uses <= {_Use.READ, _Use.PAST_READ}
-            or uses <= {_Use.ATOMIC, _Use.FENCE}
-        ):
+        can_overlap = uses <= {_Use.READ, _Use.PAST_READ} or uses <= {_Use.ATOMIC, _Use.FENCE}
+        if can_overlap or earlier.is_shared != later.is_shared:
             return False
         one, other = earlier.place, later.place
         if earlier.is_shared and one is not None and other is not None:
             # A pipeline gives a copy in flight a version of its own, so only earlier users of the buffer hold it up.
-            if earlier.use is _Use.ISSUE or (
-                later.use is _Use.ISSUE and earlier.use is not _Use.PAST_READ and one is other
-            ):
+            has_own_version = later.use is _Use.ISSUE and earlier.use is not _Use.PAST_READ and one is other
+            if earlier.use is _Use.ISSUE or has_own_version:
                 return False
             return max(_bytes(one).start, _bytes(other).start) < min(_bytes(one).stop, _bytes(other).stop)
         if _Use.FENCE in uses or one is other or one is None or other is None or not self.may_assume:
@@ -131,11 +124,8 @@ class _Inserter(Rewriter):
         """Then one barrier before it serves, and none is needed on each trip or in each arm."""
         if op.kind not in ops.CONTROL:
             return True
-        pairs = (
-            itertools.combinations(self.units(op), 2)
-            if op.kind is ops.IF
-            else itertools.product(self.units(op), repeat=2)
-        )
+        units = self.units(op)
+        pairs = itertools.combinations(units, 2) if op.kind is ops.IF else itertools.product(units, repeat=2)
         has_fences = any(inner.kind in (ops.BARRIER, ops.WAIT) for inner in with_nested(op))
         return not has_fences and not any(self.any_conflict(*pair) for pair in pairs)
 

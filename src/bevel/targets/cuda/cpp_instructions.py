@@ -61,10 +61,8 @@ def copy_async(op: Op, args: Sequence[str]) -> str:
 
 def atomic(op: Op, dtype: DType, result: str, address: str, values: Sequence[str], is_used: bool) -> str:
     combine, bits, name = op.attrs["combine"], 8 * dtype.size, type_name(dtype)
-    order, scope = (
-        op.attrs.get("order", "relaxed" if op.kind is ops.FETCH_UPDATE else "acq_rel"),
-        op.attrs.get("scope", "gpu"),
-    )
+    order = op.attrs.get("order", "relaxed" if op.kind is ops.FETCH_UPDATE else "acq_rel")
+    scope = op.attrs.get("scope", "gpu")
     word, letter = f"u{bits}", _LETTERS.get(bits)
 
     def giving_old(instruction: str, inputs: str) -> str:

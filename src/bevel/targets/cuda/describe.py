@@ -69,44 +69,42 @@ def owners(layout: Layout, shape: Shape) -> tuple[Array, Array]:
 
 
 def _layouts(kernel: Kernel) -> Iterator[Insight]:
-    seen, warps = set(), [f"warp {number}" for number in range(kernel.attrs["threads"] // WARP)]
+    seen = set()
     for op in kernel.body.walk():
         if op.kind is ops.GEMM:
-            source = "shared memory" if is_shared(op.args[1]) else "registers"
-            if "wgmma" in op.attrs or uses_mma(op):
-                unit = "wgmma" if "wgmma" in op.attrs else "mma.sync"
-                yield Note(op.loc, "product", f"{unit} on {op.args[1].dtype}, with the left operand from {source}")
-            else:
-                yield Note(op.loc, "product", "multiply-adds: the matrix units do not take these types or shapes", True)
-        elif (
-            op.kind is ops.ALLOC
-            and op.attrs["scope"].startswith("shared")
-            and (op.result.name or "").endswith("_converted")
-        ):
-            yield Note(
-                op.loc,
-                "conversion",
-                f"{op.result.type._replace(scope=None)} changes layout through shared memory",
-                True,
-            )
-        elif (
-            op.kind is ops.ALLOC
-            and "layout" in op.attrs
-            and 1 < op.result.type.lanes <= _LARGEST_PICTURE
-            and (key := (op.shape, op.attrs["layout"])) not in seen
-        ):
+            yield _product_note(op)
+        elif op.kind is ops.ALLOC and is_shared(op.result) and (op.result.name or "").endswith("_converted"):
+            tile = op.result.type._replace(scope=None)
+            yield Note(op.loc, "conversion", f"{tile} changes layout through shared memory", True)
+        elif op.kind is ops.ALLOC and "layout" in op.attrs and (key := (op.shape, op.attrs["layout"])) not in seen:
             seen.add(key)
-            threads, registers = owners(Layout.of(op), op.shape)
-            labels = np.char.add(np.char.add("T", threads.astype(str)), np.char.add(":r", registers.astype(str)))
-            copies = 1 << Layout.of(op).copies.bit_count()
-            caption = (
-                "Each cell gives a thread and its register."
-                + f" {copies} threads hold each element; the first is shown." * (copies > 1)
-            )
-            title = f"{variable_name(op.result) or 'a tile'}: {op.result.type._replace(scope=None)}"
-            yield Cells(
-                "Layouts", title, op.loc, [Panel("threads and registers", threads // WARP, labels)], warps, caption
-            )
+            if 1 < op.result.type.lanes <= _LARGEST_PICTURE:
+                yield _layout_picture(op, kernel.attrs["threads"] // WARP)
+
+
+def _product_note(gemm: Op) -> Note:
+    if "wgmma" not in gemm.attrs and not uses_mma(gemm):
+        return Note(gemm.loc, "product", "multiply-adds: the matrix units do not take these types or shapes", True)
+    unit, left = "wgmma" if "wgmma" in gemm.attrs else "mma.sync", gemm.args[1]
+    source = "shared memory" if is_shared(left) else "registers"
+    return Note(gemm.loc, "product", f"{unit} on {left.dtype}, with the left operand from {source}")
+
+
+def _layout_picture(alloc: Op, warps: int) -> Cells:
+    threads, registers = owners(Layout.of(alloc), alloc.shape)
+    labels = np.char.add(np.char.add("T", threads.astype(str)), np.char.add(":r", registers.astype(str)))
+    caption = "Each cell gives a thread and its register."
+    if (copies := 1 << Layout.of(alloc).copies.bit_count()) > 1:
+        caption += f" {copies} threads hold each element; the first is shown."
+    title = f"{variable_name(alloc.result) or 'a tile'}: {alloc.result.type._replace(scope=None)}"
+    panel = Panel("threads and registers", threads // WARP, labels)
+    return Cells("Layouts", title, alloc.loc, [panel], [f"warp {number}" for number in range(warps)], caption)
+
+
+def _bytes_moved(access: Op) -> int:
+    if access.kind is ops.COPY_ASYNC:
+        return int(access.attrs["lanes"]) * access.args[0].dtype.size
+    return (access.shape or (1,))[0] * access.args[0].dtype.target.size
 
 
 def _widths(kernel: Kernel) -> Iterator[Note]:
@@ -115,12 +113,7 @@ def _widths(kernel: Kernel) -> Iterator[Note]:
         if op.kind in (ops.LOAD, ops.STORE, ops.COPY_ASYNC):
             sites[op.loc, "store" if op.kind is ops.STORE else "load"].append(op)
     for (loc, subject), accesses in sites.items():
-        widest = max(
-            x.attrs["lanes"] * x.args[0].dtype.size
-            if x.kind is ops.COPY_ASYNC
-            else (x.shape or (1,))[0] * x.args[0].dtype.target.size
-            for x in accesses
-        )
+        widest = max(map(_bytes_moved, accesses))
         how = ", by cp.async" * any(x.kind is ops.COPY_ASYNC for x in accesses)
         yield Note(loc, "vectors", f"{widest} bytes a thread{how}", subject=subject)
 
@@ -132,9 +125,5 @@ def _resources(kernel: Kernel, lowering: Lowering) -> Note:
         used = driver_api.resources_in(driver_api.compile_source(emitter.emit(kernel, lowering.options).text, arch)[1])
     except BevelError as error:
         return Note(None, "machine", f"{text}; registers are not known, since {error.message}")
-    return Note(
-        None,
-        "machine",
-        f"{text}; {used['registers']} registers a thread, {used['spilled']:,} bytes spilled",
-        used["spilled"] > 0,
-    )
+    text += f"; {used['registers']} registers a thread, {used['spilled']:,} bytes spilled"
+    return Note(None, "machine", text, used["spilled"] > 0)

@@ -75,10 +75,8 @@ def compile_source(text: str, arch: str, stage: str = "CUBIN") -> tuple[bytes, s
 
     try:
         options = [f"-arch={arch}".encode(), b"-std=c++17", b"-w", b"-Xptxas=-v"]
-        (status,), log = (
-            api.nvrtcCompileProgram(program, len(options), options),
-            fetch("ProgramLog").rstrip(b"\0").decode(errors="replace"),
-        )
+        (status,) = api.nvrtcCompileProgram(program, len(options), options)
+        log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
             raise internal_error(f"NVRTC failed with {status.name}: {log.strip()[:2000]}")
         return fetch(stage), log

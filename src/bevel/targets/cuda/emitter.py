@@ -10,7 +10,7 @@ from bevel.analysis.uses import use_counts
 from bevel.ir import ops
 from bevel.ir.nodes import Const, Kernel, Op, Value
 from bevel.ir.types import BF16, F16, I1, DType, Type
-from bevel.passes.host import argument_slot, first_slots
+from bevel.passes.host import argument_slot, first_slots, host_ops
 from bevel.passes.runner import Options
 from bevel.targets.cpp.scalars import type_name
 from bevel.targets.cpp.statements import Printer, identifier
@@ -42,7 +42,7 @@ def emit(kernel: Kernel, options: Options) -> Module:
     reports = f"__device__ u64 {REPORTS}[{1 + MOST_REPORTS * REPORT_FIELDS}];\n\n" * bool(emitter.reports)
     parameters, start = "const Arguments arguments", ["  extern __shared__ __align__(1024) char shared[];"]
     types = f"struct Arguments {{\n{fields}}};\n"
-    if maps := sum(op.kind is ops.TENSOR_MAP for op in (kernel.host.ops if kernel.host else ())):
+    if maps := len(host_ops(kernel, ops.TENSOR_MAP)):
         types += f"struct alignas(64) TensorMaps {{ u64 words[{maps}][16]; }};\n"
         parameters += ", const __grid_constant__ TensorMaps maps"
     if kernel.body.holds(ops.WARP_GROUP_ID, ops.ROLES):
@@ -136,11 +136,8 @@ class _Emitter(Printer):
         casts = [op for lane in lanes if (op := lane.defined_by(ops.CAST))]
         if dtype in (F16, BF16) and len(casts) == 2:  # one instruction rounds both
             return f"to_{dtype}({', '.join(self.name(op.args[0]) for op in casts)})"
-        return (
-            "("
-            + " | ".join(f"{as_bits(self.name(x), dtype)} << {8 * dtype.size * k}" for k, x in enumerate(lanes))
-            + ")"
-        )
+        shifted = (f"{as_bits(self.name(x), dtype)} << {8 * dtype.size * k}" for k, x in enumerate(lanes))
+        return f"({' | '.join(shifted)})"
 
     def on_take(self, op: Op, args: list[str]) -> None:
         dtype = op.result.dtype

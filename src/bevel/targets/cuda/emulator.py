@@ -177,10 +177,8 @@ class Block(Program):
         for thread, address in zip(threads[:, None], addresses):
             olds[thread] = self.read(address, dtype)
             if op.args[1:]:
-                self.write(
-                    address,
-                    ops.updated(op.attrs["combine"], dtype, olds[thread], [self.mine(x, thread) for x in op.args[1:]]),
-                )
+                operands = [self.mine(x, thread) for x in op.args[1:]]
+                self.write(address, ops.updated(op.attrs["combine"], dtype, olds[thread], operands))
         return [olds]
 
     def on_shuffle_xor(self, op: Op) -> Results:
@@ -213,20 +211,14 @@ class Block(Program):
         places = self.places(op, op.args[1], 16 // dtype.size)[self.active % WARP < 8 * count]
         matrices = self.shared.read(op, places, np.full(len(places), SEVERAL)).view(np.uint16).reshape(-1, count, 8, 8)
         words = (matrices.swapaxes(2, 3) if "transposed" in op.attrs else matrices).reshape(-1, count, WARP, 2)
-        return [
-            self.spread(
-                op.result, _as_bytes(words.swapaxes(1, 2).reshape(len(self.active), -1)).view(dtype.numpy), self.active
-            )
-        ]
+        rows = _as_bytes(words.swapaxes(1, 2).reshape(len(self.active), -1)).view(dtype.numpy)
+        return [self.spread(op.result, rows, self.active)]
 
     def on_mma(self, op: Op) -> None:
         """Lane 4g + c holds word c of rows g and g + 8 of each half of A, and of column g of B; and sums 2c, 2c + 1."""
         self.together(op, WARP)
-        sums, dtype, (a, b) = (
-            self[op.args[0]],
-            op.args[3].dtype,
-            (np.ascontiguousarray(self.mine(x)) for x in op.args[3:]),
-        )
+        sums, dtype = self[op.args[0]], op.args[3].dtype
+        a, b = (np.ascontiguousarray(self.mine(x)) for x in op.args[3:])
         if dtype is F32:
             a, b = as_tf32(a), as_tf32(b)
         per_word, wide = 4 // dtype.size, np.float64 if dtype.is_float else np.int64

@@ -11,7 +11,7 @@ import numpy as np
 from bevel.ir import numerics, ops
 from bevel.ir.nodes import Const, Kernel, Op, Value
 from bevel.ir.types import I64, Array
-from bevel.passes.host import argument_slot, pointer_slots
+from bevel.passes.host import argument_slot, host_ops, pointer_slots
 from bevel.targets.cuda.hopper.tensor_maps import TensorMap
 
 Numbers = tuple[int, ...]
@@ -23,10 +23,7 @@ _SIGNS = {ops.OR: "or", ops.LE: "<=", ops.SUB: "-"}
 def host_check(kernel: Kernel) -> Check:
     """Tests of allocations are new at each launch, and are plain Python. The rest are worked out by the ops' own
     meanings, once for each set of sizes."""
-    required, scope = (
-        [op for op in (kernel.host.ops if kernel.host else ()) if op.kind is ops.REQUIRE],
-        dict[str, Any](),
-    )
+    required, scope = host_ops(kernel, ops.REQUIRE), dict[str, Any]()
     plain = {op: text for op in required if (text := _plain(op.args[0], kernel))}
     tests = [f"not {text} and {op.attrs['assumption']!r} or " for op, text in plain.items()]
     rest = [op for op in required if op not in plain]
@@ -41,10 +38,7 @@ def host_check(kernel: Kernel) -> Check:
 
 def host_maps(kernel: Kernel) -> tuple[Callable[[Sequence[Any]], Numbers], Callable[[Numbers], list[TensorMap]]]:
     """How to pick from a launch the few numbers that its maps depend on, and how to make the maps from those."""
-    declared, scope = (
-        [op for op in (kernel.host.ops if kernel.host else ()) if op.kind is ops.TENSOR_MAP],
-        dict[str, Any](),
-    )
+    declared, scope = host_ops(kernel, ops.TENSOR_MAP), dict[str, Any]()
     starts = "".join(f"{_plain(op.args[0], kernel)}, " for op in declared)
     strides = _remembered([op.args[1] for op in declared], tuple, kernel, scope) if declared else "()"
     pick = eval(f"lambda s: ({starts}) + {strides}", scope)

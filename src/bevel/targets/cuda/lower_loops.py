@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from bevel.ir import ops
 from bevel.ir.builder import Builder
 from bevel.ir.expr import Expr
-from bevel.ir.nodes import TRUE, Effect, Op, Value, const, is_const, whole_box
+from bevel.ir.nodes import TRUE, Effect, Op, Value, const, whole_box
 from bevel.ir.types import I32, I64
 from bevel.passes.lanes import edge_tests
 from bevel.targets.cuda.inference import ELEMENT_OPS
@@ -92,13 +92,11 @@ class Loop:
         t, width = self.t, max(self.widths.values(), default=1)
         extents: list[int | Value] = list(self.layout.local_shape(self.shape))
         for axis, (_, hi) in enumerate(self.loop.box()):
-            if self.layout.local_extent(axis, self.shape[axis]) > MOST_UNROLLED and (
-                self.guards or not self.writes_shared
-            ):
+            is_long = self.layout.local_extent(axis, self.shape[axis]) > MOST_UNROLLED
+            if is_long and (self.guards or not self.writes_shared):  # it stays a loop, so it may stop at the box
                 repeat, end = self.layout.repeat(axis), t.e(t[hi])
-                extents[axis] = (
-                    (end > 0).choose((end - 1) / repeat + 1, 0) * self.layout.local_extent(axis, repeat)
-                ).value
+                repeats = (end > 0).choose((end - 1) / repeat + 1, 0)
+                extents[axis] = (repeats * self.layout.local_extent(axis, repeat)).value
         acts = self.writes_shared or self.loop.effect & (Effect.WRITES | Effect.ORDERS)
         steps = [width if axis == self.axis else 1 for axis in range(len(extents))]
         t.b.branch(
@@ -125,10 +123,10 @@ class Loop:
                     t.b.loc = op.loc
                     if size == 1:
                         t.visit_all([op])
+                    elif op.kind in ops.ACCESSES:
+                        self.global_vector(op, lanes[first : first + size])
                     else:
-                        (self.global_vector if op.kind in ops.ACCESSES else self.shared_vector)(
-                            op, lanes[first : first + size]
-                        )
+                        self.shared_vector(op, lanes[first : first + size])
 
         self.enter(lanes[0])
         t.b.branch(t.b.all(t.each(self.guards)), run)
@@ -157,18 +155,15 @@ class Loop:
     def split(self, op: Op, lane: Lane) -> tuple[Value, Value] | None:
         """Only i64 arithmetic counts: it wraps as addresses do."""
         t, b = self.t, self.t.b
-        if (
-            op.kind not in (ops.CAST, ops.ADD, ops.MUL, ops.ADDPTR)
-            or op.result.dtype.bits != 64
-            or op.result.dtype.is_float
-        ):
+        if op.kind not in (ops.CAST, ops.ADD, ops.MUL, ops.ADDPTR):
+            return None
+        if op.result.dtype.bits != 64 or op.result.dtype.is_float:
             return None
         if op.kind is ops.CAST:
-            return (
-                (b.cast(lane.parts[op.args[0]][0], I64), lane.parts[op.args[0]][1])
-                if op.args[0] in self.body.params
-                else None
-            )
+            if op.args[0] not in self.body.params:
+                return None
+            own, rest = lane.parts[op.args[0]]
+            return b.cast(own, I64), rest
         if op.args[1].dtype is not I64 or lane.parts.keys().isdisjoint(op.args):
             return None
         (x, x_rest), (y, y_rest) = (lane.parts.get(arg) or (t[arg], const(0, I64)) for arg in op.args)
@@ -219,7 +214,7 @@ class Loop:
             and x.op.args[0] in self.body.params
             for x in partial
         )
-        is_zero = all(is_const(x, 0) and x is const(0, x.dtype) for x in load.many("fill"))
+        is_zero = all(x is const(0, x.dtype) for x in load.many("fill"))
         if not (is_prefix and is_zero and len(lanes) * put.args[0].dtype.size >= _SMALLEST_ASYNC):
             return set()
         self.enter(lanes[0])

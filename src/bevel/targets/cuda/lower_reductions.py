@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from bevel.ir import ops
 from bevel.ir.expr import Expr
@@ -105,13 +106,13 @@ def lower_reduce(t: Threads, op: Op) -> None:
     def number(positions: list[int]) -> Expr:
         return sum(((t.thread >> position & 1) << k for k, position in enumerate(positions)), t.e(0))
 
+    def post(local: list[Expr]) -> None:
+        place = t.flat([*local, number(others), number(warps)], board_shape)
+        c.put(board, place, c.get(totals, t.flat(local, kept)))
+
     def publish() -> None:
         is_first = (t.thread & sum(1 << k for k in range(len(layout.threads)) if k not in others + warps)).eq(0)
-        place: Callable[[list[Expr]], Expr] = lambda local: t.flat([*local, number(others), number(warps)], board_shape)  # noqa: E731
-        t.b.branch(
-            is_first.value,
-            lambda: t.nest(kept, lambda local: c.put(board, place(local), c.get(totals, t.flat(local, kept)))),
-        )
+        t.b.branch(is_first.value, lambda: t.nest(kept, post))
 
     def gather(local: list[Expr]) -> None:
         parts = [
@@ -152,18 +153,21 @@ def lower_scan(t: Threads, op: Op) -> None:
         c.put(prefixes, at, c.choose((t.e(is_later) & exists).value, c.combine(theirs, prefix), prefix))
         c.put(new, at, c.choose(exists.value, c.in_order(is_later, mine, theirs), mine))
 
+    def post(board: Values, old: Values, local: list[Expr]) -> None:
+        c.put(board, t.flat(local, shape) * threads + t.thread, c.get(old, t.flat(local, shape)))
+
+    def finish(local: list[Expr]) -> None:
+        c.put(t.each(c.outputs), t.flat(local, shape), c.get(prefixes, t.flat(local, shape)))
+
+    def for_each_lane(body: Callable[[list[Expr]], None]) -> None:
+        t.statement(lambda: t.nest(shape, body))
+
     threads = 1 << len(layout.threads)
-    t.statement(lambda: t.nest(shape, start))
+    for_each_lane(start)
     for bit in range(bits_for(c.shape[axis])):
         old, totals = totals, c.arrays(shape)
         board = c.arrays((*shape, threads), "shared") if held.get(bit, 0) >= LANE_BITS else []
         if board:
-            t.statement(
-                lambda: t.nest(
-                    shape, lambda x: c.put(board, t.flat(x, shape) * threads + t.thread, c.get(old, t.flat(x, shape)))
-                )
-            )
-        t.statement(lambda: t.nest(shape, lambda local: merge(bit, old, totals, board, local)))
-    t.statement(
-        lambda: t.nest(shape, lambda x: c.put(t.each(c.outputs), t.flat(x, shape), c.get(prefixes, t.flat(x, shape))))
-    )
+            for_each_lane(partial(post, board, old))
+        for_each_lane(partial(merge, bit, old, totals, board))
+    for_each_lane(finish)

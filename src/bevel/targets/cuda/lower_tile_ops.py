@@ -57,12 +57,10 @@ class _Lowerer(Threads):
             return element(self, op, None)
         elif op.kind in _FOR_ALL_THREADS or op.regions:
             return self.copy(op)
+        elif op.effect & (Effect.WRITES | Effect.ORDERS | Effect.WRITES_BUFFER):
+            return self.by_one_thread(op)
         else:
-            return (
-                self.by_one_thread(op)
-                if op.effect & (Effect.WRITES | Effect.ORDERS | Effect.WRITES_BUFFER)
-                else self.copy(op)
-            )
+            return self.copy(op)
         return []
 
     def by_one_thread(self, op: Op) -> Sequence[Value]:

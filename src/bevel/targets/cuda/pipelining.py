@@ -53,13 +53,10 @@ class Plan:
         for op, buffer in loads.items():
             users = [other for other in kernel.body.walk() if buffer in other.args]
             own = set(with_nested(op))
+            has_other_writers = any(buffer in ops.buffers_written(x) and x not in own for x in users)
             if footprints.of(loop).stores or Effect.ORDERS in loop.effect:
                 self.refusals[op] = "the loop also writes to global memory, or orders its accesses"
-            elif (
-                any(buffer in ops.buffers_written(x) and x not in own for x in users)
-                or users[0] not in own
-                or users[-1] not in inside
-            ):
+            elif has_other_writers or users[0] not in own or users[-1] not in inside:
                 self.refusals[op] = (
                     "its buffer has other writers, or is used outside the trip, so it cannot have versions"
                 )
@@ -72,11 +69,9 @@ class Plan:
 @compiler_pass("pipeline", optional=True)
 def plan_pipelines(kernel: Kernel, options: Options) -> Kernel:
     """Mark the loads that feed a loop's products, and give the loop as many stages as it asks for and as fit."""
-    return (
-        _Planner(kernel, gpu_named(options.arch).shared_bytes).run()
-        if kernel.body.holds(ops.GEMM) and not any("bulk" in op.attrs for op in kernel.body.walk())
-        else kernel
-    )
+    if not kernel.body.holds(ops.GEMM) or any("bulk" in op.attrs for op in kernel.body.walk()):
+        return kernel
+    return _Planner(kernel, gpu_named(options.arch).shared_bytes).run()
 
 
 class _Planner(Rewriter):
@@ -92,16 +87,10 @@ class _Planner(Rewriter):
         producers = Plan(self.kernel, op).producers
         # An operand that a product of this loop has just made may stay in registers, and is not counted.
         loaded = {only_loads(x) for x in self.kernel.body.walk() if x.kind is ops.PARALLEL}
-        others = {
-            x
-            for gemm in with_nested(op)
-            if gemm.kind is ops.GEMM
-            for x in gemm.args[1:3]
-            if x in loaded or x is gemm.args[2]
-        }
-        fitting = (self.room - sum(x.type.size for x in others - set(producers.values()))) // max(
-            sum(x.type.size for x in producers.values()), 1
-        )
+        gemms = [x for x in with_nested(op) if x.kind is ops.GEMM]
+        operands = {x for gemm in gemms for x in gemm.args[1:3] if x in loaded or x is gemm.args[2]}
+        fixed = sum(x.type.size for x in operands - set(producers.values()))
+        fitting = (self.room - fixed) // max(sum(x.type.size for x in producers.values()), 1)
         stages = min(op.attrs.get("stages") or self.kernel.attrs.get("stages", DEFAULT_STAGES), fitting)
         is_pipelined = producers and stages > 1
         self.marked.update(x for top in producers for x in with_nested(top) if is_pipelined and x.kind is ops.PARALLEL)

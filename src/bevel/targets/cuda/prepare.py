@@ -1,52 +1,21 @@
-"""The passes that bind a kernel to a launch and to a GPU, and that leave only loops, products, reductions and scans."""
+"""Readies block IR for layouts: sizes the block, and leaves only loops, products, reductions and scans."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 
 from bevel.analysis.ranges import Ranges
 from bevel.ir import ops
-from bevel.ir.folding import unbroadcast
 from bevel.ir.nodes import Kernel, Op, Value, const
 from bevel.ir.rewrite import Rewriter, rewrite
-from bevel.ir.types import F16, F32, Shape
+from bevel.ir.types import F16, Shape
 from bevel.passes.copies import cast_into, copy_as_loop, fill, transpose_as_loop
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.cuda.layouts import bits_for
 from bevel.targets.cuda.machine import MOST_SUMS_PER_THREAD, MOST_THREADS, WARP
 
 _LANES_PER_THREAD = 32
-
-
-@compiler_pass("legalise")
-def specialise(kernel: Kernel, options: Options) -> Kernel:
-    """Record what this variant's launches share: each argument's alignment, and a ceiling on each row's length."""
-    attrs = {**kernel.attrs, "whole_dots": True}  # the matrix units cannot stop partway along the inner dimension
-    if options.specialised:
-        known = kernel.attrs.get("multiples", [1] * len(kernel.params))
-        multiples, attrs["ceilings"] = zip(*options.specialised)
-        attrs["multiples"] = tuple(map(max, known, multiples))
-    return dataclasses.replace(kernel, attrs=attrs)
-
-
-@compiler_pass("lower", optional=True)
-def fuse_logistics(kernel: Kernel, options: Options) -> Kernel:
-    """Make `1 / (1 + exp(x))` one op. An exact division would cost a branch in each lane, after an inexact `exp`."""
-    one = const(1, F32)
-
-    def exponent(op: Op) -> Value | None:
-        total = op.args[1].defined_by(ops.ADD) if op.kind is ops.DIV and unbroadcast(op.args[0]) is one else None
-        pairs = (total.args, total.args[::-1]) if total else ()
-        power = next((y.defined_by(ops.MATH["exp"]) for x, y in pairs if unbroadcast(x) is one), None)
-        return power.args[0] if power and power.shape == op.shape else None
-
-    def fuse(r: Rewriter, op: Op) -> Sequence[Value] | None:
-        x = exponent(op)
-        return None if x is None else [r.b(ops.LOGISTIC, r.b(ops.NEG, r[x]))]
-
-    return rewrite(kernel, fuse) if any(map(exponent, kernel.body.walk())) else kernel
 
 
 def live_shape(ranges: Ranges, op: Op, name: str = "box", shape: Shape | None = None) -> Shape:

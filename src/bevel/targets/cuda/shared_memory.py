@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from bevel.analysis.footprints import with_nested
+from bevel.analysis.lifetimes import Lifetimes, Slot, peak
 from bevel.errors import BevelError
-from bevel.ir import ops
-from bevel.ir.nodes import Kernel, Op, Region, Value
+from bevel.ir.nodes import Kernel, Op, Value
 from bevel.ir.rewrite import Rewriter
-from bevel.passes.plan_memory import Slot
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.cuda.machine import VECTOR_BYTES, gpu_named
 from bevel.targets.cuda.threads import is_shared
@@ -20,8 +18,7 @@ _SWIZZLE_PERIOD = 1024  # bytes
 
 
 def shared_plan(kernel: Kernel, reuses: bool = True) -> list[Slot]:
-    slots: dict[Value, Slot] = {}
-    _measure(kernel.body, slots, 0)
+    slots = Lifetimes(kernel, lambda alloc: alloc.result.type.size if is_shared(alloc.result) else None).slots
     placed: list[Slot] = []
     for slot in sorted(slots.values(), key=lambda slot: -slot.size):
         alignment = max(math.gcd(slot.size, _SWIZZLE_PERIOD), VECTOR_BYTES)
@@ -31,18 +28,6 @@ def shared_plan(kernel: Kernel, reuses: bool = True) -> list[Slot]:
                 slot.offset = max(slot.offset, -(-(other.offset + other.size) // alignment) * alignment)
         placed.append(slot)
     return placed
-
-
-def _measure(region: Region, slots: dict[Value, Slot], clock: int) -> int:
-    """A buffer lives from the first to the last op of its own region that touches it, loops taken whole."""
-    own = {op.result for op in region.ops if op.kind is ops.ALLOC and is_shared(op.result)}
-    for top in (op for op in region.ops if not op.is_pure):
-        start = clock = clock + 1
-        for inner in top.regions if top.kind is not ops.EACH_THREAD else ():
-            clock = _measure(inner, slots, clock)
-        for buffer in (x for op in with_nested(top) for x in op.args if x in own) if own else ():
-            slots.setdefault(buffer, Slot(buffer, (1,), buffer.type.size, start, clock)).last = clock
-    return clock
 
 
 @compiler_pass("plan memory")
@@ -64,25 +49,19 @@ def _placed(kernel: Kernel, slots: Sequence[Slot]) -> Kernel:
         def visit(self, op: Op) -> Sequence[Value]:
             return self.copy(op, None, {**op.attrs, "offset": offsets[op]} if op in offsets else None)
 
-    size = max((slot.offset + slot.size for slot in slots), default=0)
-    return (
-        Placer(kernel).run(shared=size)
-        if slots
-        else Kernel(kernel.name, kernel.body, {**kernel.attrs, "shared": 0}, kernel.host, kernel.loc)
-    )
+    return Placer(kernel).run(shared=peak(slots)) if slots else kernel.with_attrs(shared=0)
 
 
 def check_room(kernel: Kernel, options: Options) -> None:
     gpu, needed = gpu_named(options.arch), kernel.attrs["shared"]
     if needed > gpu.shared_bytes:
         slots = shared_plan(kernel)
-        places = [slot.buffer.op.loc if slot.buffer.op else None for slot in slots]
         rows = [
-            f"`{x.buffer.name or 'a tile'}` has {x.size:,} bytes" + (f" (line {at.line})" if at else "")
-            for x, at in zip(slots, places)
+            f"`{x.buffer.name or 'a tile'}` has {x.size:,} bytes" + (f" (line {x.loc.line})" if x.loc else "")
+            for x in slots
         ]
         message = (
             f"`{kernel.name}` needs {needed:,} bytes of shared memory, and {gpu.arch} has {gpu.shared_bytes:,}: "
             + "; ".join(list(dict.fromkeys(rows))[:8])
         )
-        raise BevelError(TOO_MUCH_SHARED, message, places[0], "use smaller tiles, or fewer stages")
+        raise BevelError(TOO_MUCH_SHARED, message, slots[0].loc, "use smaller tiles, or fewer stages")

@@ -21,11 +21,8 @@ class SharedMemory:
     """`places` are bytes, with a row for each access, and `threads` says who makes each."""
 
     def __init__(self, size: int) -> None:
-        self.bytes, self.is_written, self.in_flight = (
-            np.zeros(size, np.uint8),
-            np.zeros(size, bool),
-            np.zeros(size, bool),
-        )
+        self.bytes = np.zeros(size, np.uint8)
+        self.is_written, self.in_flight = np.zeros((2, size), bool)
         self.writer, self.reader = np.full((2, size), _NOBODY, np.int16)
         self.is_unfenced = np.zeros(size, bool)  # written since the last proxy fence, so that wgmma may not see it
         self.groups: deque[list[tuple[Array, Array, Array]]] = deque([[]])

@@ -2,47 +2,48 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from bevel.analysis.footprints import pointer_of
 from bevel.ir import ops
 from bevel.ir.nodes import Const, Kernel, Value
-from bevel.ir.rewrite import flows_into
+from bevel.ir.rewrite import flows_into, reachable
 from bevel.passes.host import first_slots
-from bevel.passes.runner import Options, lower
+from bevel.passes.runner import Options, compiler_pass, lower
 from bevel.passes.simplify import simplify
 from bevel.targets.cuda.machine import VECTOR_BYTES
 
 Specialised = tuple[tuple[int, int], ...]
-Interest = list[
-    tuple[bool, bool, int]
-]  # for each argument: is it a pointer, does its alignment matter, and a row's lanes
+# For each argument: whether it is a pointer, whether its alignment matters, and the lanes of a row that it bounds.
+Interest = list[tuple[bool, bool, int]]
 _SHORTEST_ROW, _CEILINGS = 512, 16  # the length of a long row is rounded up to a sixteenth of its tile
-_KEEPS_ALIGNMENT = (ops.ADD, ops.SUB, ops.MUL, ops.SHL, ops.ADDPTR, ops.CAST, ops.BITCAST, ops.SELECT, ops.MIN, ops.MAX)
-_KEEPS_ALIGNMENT += (ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE)  # type: ignore[assignment]
+_KEEPS_ALIGNMENT = {ops.ADD, ops.SUB, ops.MUL, ops.SHL, ops.ADDPTR, ops.CAST, ops.BITCAST, ops.SELECT, ops.MIN, ops.MAX}
+_KEEPS_ALIGNMENT |= {ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE}
 
 
 def interest_in(kernel: Kernel) -> Interest:
     kernel = lower(kernel, [simplify], Options())
     in_loops = {x for op in kernel.body.walk() if op.kind is ops.PARALLEL for x in op.regions[0].walk()}
-    pending, rows = list[Value](), dict[Value, int]()
+    addresses, rows = list[Value](), dict[Value, int]()
     for op in kernel.body.walk():
         is_block = op.kind in (ops.COPY_IN, ops.COPY_OUT)
         if is_block or (op.kind in (ops.LOAD, ops.STORE) and (op.shape or op in in_loops)):
-            pending += [op.args[is_block], *op.many("strides")]
+            addresses += [pointer_of(op), *op.many("strides")]
         if op.kind is ops.LT and (lanes := _lanes_from_zero(op.args[0])):
             rows[op.args[1]] = max(rows.get(op.args[1], 0), lanes)
         elif op.kind is ops.COUNT_BELOW and isinstance(op.args[0], Const):
             rows[op.args[1]] = max(rows.get(op.args[1], 0), op.attrs["lanes"])
-    in_addresses: set[Value] = set()
-    while pending:
-        if (value := pending.pop()) not in in_addresses:
-            in_addresses.add(value)
-            pending += flows_into(value) or (value.op.args if value.op and value.op.kind in _KEEPS_ALIGNMENT else ())
+    in_addresses = reachable(addresses, _aligned_with)
     return [
         (x.dtype.is_pointer, x in in_addresses, rows[x] if rows.get(x, 0) >= _SHORTEST_ROW else 0)
         for x in kernel.params
     ]
+
+
+def _aligned_with(value: Value) -> Sequence[Value]:
+    return flows_into(value) or (value.op.args if value.op and value.op.kind in _KEEPS_ALIGNMENT else ())
 
 
 def _lanes_from_zero(value: Value) -> int:
@@ -61,3 +62,14 @@ def classifier(interest: Sequence[Sequence[Any]]) -> Callable[[Sequence[Any]], S
         parts.append(f"({multiple}, {ceiling}),")
     classify: Callable[[Sequence[Any]], Specialised] = eval(f"lambda s: ({' '.join(parts)})")
     return classify
+
+
+@compiler_pass("legalise")
+def specialise(kernel: Kernel, options: Options) -> Kernel:
+    """Record what this variant's launches share: each argument's alignment, and a ceiling on each row's length."""
+    attrs = {**kernel.attrs, "whole_dots": True}  # the matrix units cannot stop partway along the inner dimension
+    if options.specialised:
+        known = kernel.attrs.get("multiples", [1] * len(kernel.params))
+        multiples, attrs["ceilings"] = zip(*options.specialised)
+        attrs["multiples"] = tuple(map(max, known, multiples))
+    return dataclasses.replace(kernel, attrs=attrs)

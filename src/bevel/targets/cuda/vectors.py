@@ -62,11 +62,8 @@ class Along(OnDemand[int | None]):
             return x - y if op.kind is ops.SUB else x + y
         if op.kind is ops.MUL and isinstance(op.args[1], Const) and value.dtype.is_int:
             return int(x * op.args[1].number)
-        return (
-            x
-            if op.kind is ops.CAST and value.dtype.is_int and op.args[0].dtype.is_int and value.dtype.bits > 8
-            else None
-        )
+        keeps_step = op.kind is ops.CAST and value.dtype.is_int and op.args[0].dtype.is_int and value.dtype.bits > 8
+        return x if keeps_step else None
 
     def width(self, op: Op) -> int:
         """Of a load, a store, or an element of a buffer in shared memory."""

@@ -31,10 +31,8 @@ def copy_nd_to_nz(core: Core, dst: Tensor, src: Tensor, rows: int, columns: int,
     if not rows or not columns:
         return
     length = columns * src.dtype.itemsize
-    source, (row, byte) = (
-        rows_at(core, "DataCopy", src, rows, pitch * src.dtype.itemsize, length),
-        np.ogrid[:rows, : rounded_up(length, BLOCK)],
-    )
+    source = rows_at(core, "DataCopy", src, rows, pitch * src.dtype.itemsize, length)
+    row, byte = np.ogrid[:rows, : rounded_up(length, BLOCK)]
     places = BLOCK * (byte // BLOCK * strides[0] + row * strides[1]) + byte % BLOCK
     target = lanes_at(core, "DataCopy", dst._replace(dtype=BYTE), places)
 

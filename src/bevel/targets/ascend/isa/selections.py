@@ -119,10 +119,8 @@ def brcb(core: Core, dst: Tensor, src: Tensor, repeat: int, block_stride: int, r
     each = BLOCK // dst.dtype.itemsize
     active = Active(core, "Brcb", BLOCKS * each, repeat, repeat * BLOCKS * each)
     if repeat:
-        target, source = (
-            active.lanes(dst, block_stride, repeat_stride),
-            lanes_at(core, "Brcb", src, active.numbered() // each),
-        )
+        target = active.lanes(dst, block_stride, repeat_stride)
+        source = lanes_at(core, "Brcb", src, active.numbered() // each)
         active.check_overlap(target, source)
         active.issue([source], target, lambda: target.write(source.read(), source.poison()))
 

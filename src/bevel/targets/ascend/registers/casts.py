@@ -67,10 +67,8 @@ def in_slots(x: Register, mask: Mask, dtype: Element, slot: int, convert: Callab
     poison = either(
         None if x.poison is None else x.poison[taken] & enabled, None if doubtful is None else doubtful[taken]
     )
-    placed, values = (
-        np.s_[..., slot if dtype.itemsize < wide else 0 :: wide // dtype.itemsize],
-        np.where(enabled, values, np.zeros((), dtype)),
-    )
+    placed = np.s_[..., slot if dtype.itemsize < wide else 0 :: wide // dtype.itemsize]
+    values = np.where(enabled, values, np.zeros((), dtype))
     lanes = np.zeros((*values.shape[:-1], REPEAT // dtype.itemsize), dtype)
     lanes[placed] = values
     if poison is None:

@@ -99,19 +99,16 @@ def load_align(unit: VectorUnit, tensor: Tensor, offset: Offset, form: str) -> R
             unit.spend()
             unit.access("LoadAlign", run, False)
             lanes, undefined = run.read().astype(_whole(wide)).reshape(*np.shape(offset), -1), run.poison()
-            return Register(lanes, undefined.reshape(lanes.shape) != 0 if np.count_nonzero(undefined) else None).viewed(
-                tensor.dtype
-            )
+            poison = undefined.reshape(lanes.shape) != 0 if np.count_nonzero(undefined) else None
+            return Register(lanes, poison).viewed(tensor.dtype)
         places = places_of(unit, "LoadAlign", tensor, offset, size, REPEAT // wide, BLOCK)
     inside = places < tensor.bounds[1] // size
     inside[..., 0] = True
     values, poison = read(unit, "LoadAlign", tensor, places, size, inside)
     poison = either(poison, None if inside.all() else ~inside)
     if places.shape[-1] == 1:
-        values, poison = (
-            values.repeat(REPEAT // size, -1),
-            None if poison is None else poison.repeat(REPEAT // size, -1),
-        )
+        values = values.repeat(REPEAT // size, -1)
+        poison = None if poison is None else poison.repeat(REPEAT // size, -1)
     return Register(values.astype(_whole(wide), copy=False), poison).viewed(tensor.dtype)
 
 
@@ -142,10 +139,8 @@ def gather(unit: VectorUnit, tensor: Tensor, offset: Offset, indices: Register, 
     size = tensor.dtype.itemsize
     unit.of_type("Gather", [_whole(size)], indices.dtype)
     places = places_of(unit, "Gather", tensor, offset, size, 1, size) + indices.lanes.astype(np.int64)
-    doubtful, (places, enabled) = (
-        either(indices.poison, mask.poisoned(size)),
-        np.broadcast_arrays(places, mask.lanes(size)),
-    )
+    doubtful = either(indices.poison, mask.poisoned(size))
+    places, enabled = np.broadcast_arrays(places, mask.lanes(size))
     values, poison = read(unit, "Gather", tensor, places, size, enabled if doubtful is None else enabled & ~doubtful)
     poison = either(poison, doubtful)
     return Register((values * enabled).view(tensor.dtype), None if poison is None else poison & enabled)

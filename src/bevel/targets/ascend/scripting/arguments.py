@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bevel.errors import BevelError, calling_line
+from bevel.runtime.tensors import is_torch_tensor
 from bevel.targets.ascend.machine import Element
 from bevel.targets.ascend.scripting.enums import element
 from bevel.targets.ascend.simulator.memory import Tensor
@@ -32,10 +33,6 @@ class Operand:
 
     place: Tensor
     array: object = None  # that owns its GM
-
-
-def is_torch(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def refusal(message: str, hint: str | None = None) -> BevelError:
@@ -86,7 +83,7 @@ def checked(owner: str, parameter: Parameter, value: Any) -> Any:
     wanted = " or ".join(_KIND_NAMES.get(x, f"a {x.__name__}") for x in kinds if x is not types.NoneType)
     found = repr(value) if isinstance(value, numbers.Number | str | None) else type(value).__name__
     hint = f"choose from {', '.join(x.name for x in kinds[0])}" if issubclass(kinds[0], enum.Enum) else None
-    if Tensor in kinds and (isinstance(value, np.ndarray) or is_torch(value)):
+    if Tensor in kinds and (isinstance(value, np.ndarray) or is_torch_tensor(value)):
         hint = "wrap it in `asc.GlobalTensor`"
     raise refusal(f"`{parameter.name}` of `{owner}` must be {wanted}, not {found}", hint)
 

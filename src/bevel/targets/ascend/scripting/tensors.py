@@ -9,10 +9,10 @@ import numpy as np
 
 from bevel.ir.types import Array
 from bevel.runtime.arguments import storage_of
-from bevel.runtime.tensors import address_of
+from bevel.runtime.tensors import address_of, is_torch_tensor
 from bevel.targets.ascend.isa import copies
 from bevel.targets.ascend.machine import Element
-from bevel.targets.ascend.scripting.arguments import Form, Operand, is_torch, refusal, resolve
+from bevel.targets.ascend.scripting.arguments import Form, Operand, refusal, resolve
 from bevel.targets.ascend.scripting.cores import Call, current
 from bevel.targets.ascend.scripting.enums import SPACES, TPosition, element
 from bevel.targets.ascend.simulator.memory import Tensor
@@ -124,7 +124,7 @@ class GlobalTensor(AnyTensor):
     @_method
     def set_global_buffer(self, buffer: object, size: int | None = None) -> None:
         array: Any = buffer
-        if is_torch(array):
+        if is_torch_tensor(array):
             is_fit = array.is_cpu and not array.is_sparse and array.is_contiguous()
         else:
             is_fit = isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.writeable

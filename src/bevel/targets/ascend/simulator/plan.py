@@ -12,7 +12,7 @@ from bevel.ir import ops
 from bevel.ir.interpreter import Program
 from bevel.ir.nodes import Const, Kernel, Op, Region, Value
 from bevel.ir.types import I1
-from bevel.targets.ascend.dependences import decoded
+from bevel.targets.ascend.instructions import decoded
 from bevel.targets.ascend.simulator.vector_functions import Compiled
 
 # An op, its action, and the operands of one that is a plain function of them.

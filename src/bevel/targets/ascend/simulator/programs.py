@@ -19,7 +19,7 @@ from bevel.passes.host import argument_slot, pointer_slots
 from bevel.passes.programs import is_program_loop
 from bevel.progress import Task
 from bevel.runtime.arguments import ANYWHERE
-from bevel.targets.ascend.dependences import core_regions
+from bevel.targets.ascend.instructions import core_regions, element_name
 from bevel.targets.ascend.isa import copies
 from bevel.targets.ascend.machine import ELEMENTS, Element, Pipe, chip_of
 from bevel.targets.ascend.registers.unit import call
@@ -28,7 +28,6 @@ from bevel.targets.ascend.simulator.lost_updates import Traffic
 from bevel.targets.ascend.simulator.memory import Memory, Tensor
 from bevel.targets.ascend.simulator.plan import Plan
 from bevel.targets.ascend.simulator.timeline import Estimate
-from bevel.targets.ascend.tiles import element_name
 
 Results = Sequence[Array]
 MOST_PROGRAMS = 2**31 - 128  # so that the counter of no core wraps
@@ -46,11 +45,8 @@ def simulate(kernel: Kernel, grid: Sequence[int], block: bytes, storages: Sequen
     """Raises `AssumptionFailed` before anything is written. Groups of cores run one after another."""
     arguments = np.frombuffer(block, np.uint8)
     launch = Launch([np.array(arguments.ctypes.data)], (core_count(kernel, math.prod(grid)), 1, 1))
-    kinds, cached_lines, estimates = (
-        ("cube", "vector")[-len(core_regions(kernel)) :],
-        dict[int, Core](),
-        list[Estimate](),
-    )
+    kinds = ("cube", "vector") if len(core_regions(kernel)) > 1 else ("vector",)
+    cached_lines, estimates = dict[int, Core](), list[Estimate]()
     traffic, plan = Traffic(), Plan(kernel, _ScalarUnit)
     with np.errstate(all="ignore"), Task(f"simulating {kernel.name}", launch.grid[0], "cores") as task:
         if kernel.host:

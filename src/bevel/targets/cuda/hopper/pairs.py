@@ -13,7 +13,7 @@ from bevel.analysis.ranges import counted_loop
 from bevel.ir import ops
 from bevel.ir.expr import Expr
 from bevel.ir.nodes import Kernel, Op, Value
-from bevel.ir.rewrite import Rewriter, rewrite
+from bevel.ir.rewrite import Rewriter, reachable, rewrite
 from bevel.passes.programs import program_loop
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.cuda.hopper.bulk_copies import has_bulk_load
@@ -50,15 +50,8 @@ def _may_pair(kernel: Kernel, loop: Op) -> bool:
 
 
 def _follow_from_counters(copy: Op) -> bool:
-    seen, pending = set(), list(copy.operands[1:])
-    while pending:
-        if (value := pending.pop()) in seen or counted_loop(value):
-            continue
-        if value.owner or (value.op and not value.op.is_pure):
-            return False
-        seen.add(value)
-        pending += value.op.operands if value.op else ()
-    return True
+    sources = reachable(copy.operands[1:], lambda value: value.op.operands if value.op else ())
+    return all(x.op.is_pure if x.op else not x.owner or counted_loop(x) for x in sources)
 
 
 def as_partner(r: Rewriter) -> Rewriter:
