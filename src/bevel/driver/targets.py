@@ -49,7 +49,7 @@ def target_named(name: str) -> Target:
     return target
 
 
-def _all_passes() -> dict[str, Pass]:
+def all_passes() -> dict[str, Pass]:
     from bevel.passes.load_select_store import load_select_store
 
     # Of two namesakes, the last wins.
@@ -59,7 +59,7 @@ def _all_passes() -> dict[str, Pass]:
 
 
 def pass_named(name: str) -> Pass:
-    passes = _all_passes()
+    passes = all_passes()
     if name not in passes:
         raise BevelError("unknown-pass", f"there is no pass `{name}`", hint=f"the passes are: {', '.join(passes)}")
     return passes[name]
