@@ -21,6 +21,7 @@ from bevel.targets.cpu.machine import cpu_named
 
 _ARGUMENTS, _JOB = Reg(PTR, "%arguments"), Reg(PTR, "%job")
 _NEAREST_LEVEL, _DATA_CACHE = 3, 1  # as `llvm.prefetch` numbers them
+LONGEST_BLOCK = 600  # instructions; the time and memory to schedule a block grow with its square
 STOPPED = -1  # what `run` returns when an exception, in this program or another, ends the launch
 
 
@@ -92,6 +93,8 @@ class _Emitter:
     def region(self, region: Region, args: Sequence[Reg] = ()) -> list[Reg]:
         self.bind(region.params, args)
         for op in region.ops:
+            if self.f.block_length > LONGEST_BLOCK:  # a test that always passes, which LLVM cannot know
+                self.leave_unless(self.f.let(Ty("i1"), f"icmp ne {_ARGUMENTS}, null"), STOPPED)
             if op.kind.elementwise:
                 lanes = _lanes(op)
                 self.bind(op.results, [self.arithmetic.emit(op, [self.reg(arg, lanes) for arg in op.args])])

@@ -68,7 +68,7 @@ class Function:
         self.entry: list[str] = []
         self.lines: list[str] = []
         self.block = "entry"
-        self._count = 0
+        self._count = self._block_start = 0
 
     def fresh(self, stem: str = "%v") -> str:
         self._count += 1
@@ -84,7 +84,11 @@ class Function:
 
     def start(self, label: str) -> None:
         self.lines.append(f"{label}:")
-        self.block = label
+        self.block, self._block_start = label, len(self.lines)
+
+    @property
+    def block_length(self) -> int:
+        return len(self.lines) - self._block_start
 
     def stack_slot(self, ty: object) -> Reg:
         name = self.fresh()

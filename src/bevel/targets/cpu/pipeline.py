@@ -17,6 +17,7 @@ from bevel.targets.cpu.lower_tile_ops import lower_tile_ops
 from bevel.targets.cpu.orient import orient_accesses
 from bevel.targets.cpu.pack_operands import pack_dot_operands
 from bevel.targets.cpu.prefetch import prefetch_streams, prefetch_tiles
+from bevel.targets.cpu.sink_invariants import sink_invariants
 from bevel.targets.cpu.spread_grid import spread_grid
 from bevel.targets.cpu.vectorize import vectorize
 
@@ -39,4 +40,5 @@ PIPELINE: tuple[Pass, ...] = (
     vectorize,
     find_runs,
     divide_in_floats,
+    sink_invariants,
 )
