@@ -5,6 +5,9 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+# PyTorch can take seconds over a product of narrow floats, so slow contenders get fewer runs.
+_LONGEST_BURST, _LONGEST_CONTEST = 500, 15  # milliseconds, and seconds
+
 
 def burst(call: Callable[[], object], runs: int) -> float:
     """The median of a few runs in milliseconds, after one that lets caches and thread pools change hands."""
@@ -14,11 +17,15 @@ def burst(call: Callable[[], object], runs: int) -> float:
         start = time.perf_counter()
         call()
         times.append((time.perf_counter() - start) * 1e3)
+        if sum(times) > _LONGEST_BURST:
+            break
     return statistics.median(times)
 
 
 def in_turns(calls: Mapping[str, Callable[[], object]], rounds: int = 9, runs: int = 7) -> dict[str, float]:
-    turns = [{who: burst(call, runs) for who, call in calls.items()} for _ in range(rounds)]
+    turns, start = [], time.perf_counter()
+    while len(turns) < rounds and (len(turns) < 3 or time.perf_counter() - start < _LONGEST_CONTEST):
+        turns.append({who: burst(call, runs) for who, call in calls.items()})
     return {who: statistics.median(turn[who] for turn in turns) for who in calls}
 
 

@@ -153,6 +153,11 @@ def test_products_of_every_depth(arch, dtype, turned):
         multiplied(a.to(dtype), b.to(dtype), c.int() if dtype is torch.int8 else c.float(), first, turned)
 
 
+def test_products_of_every_height(arch):
+    for m in range(1, 33):
+        multiplied(*(torch.randint(-128, 128, shape).float() for shape in ((m, 7), (7, 50), (m, 50))))
+
+
 @pytest.mark.parametrize(("left", "right", "addend"), [(-130, 20, 0), (20, -130, 0), (-70, -70, 0), (-56, -56, -140)])
 def test_bfloat16_products_keep_denormals(left, right, addend):
     a, b, c = torch.zeros(29, 7), torch.zeros(7, 50), torch.full((29, 50), 2.0**addend if addend else 0.0)

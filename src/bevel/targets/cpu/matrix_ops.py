@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from bevel.ir import ops
 from bevel.ir.builder import Builder
+from bevel.ir.expr import Expr
 from bevel.ir.nodes import Effect, Kernel, Op, Value, const, is_const, whole_box
 from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import I64
@@ -15,6 +16,7 @@ from bevel.passes.lanes import lane_address
 from bevel.targets.cpu.indexing import blocks
 from bevel.targets.cpu.machine import CACHE_LINE, Cpu
 
+_LOWEST_BLOCK = 4  # rows; fewer sums cannot cover the latency of a multiply-add
 _LONGEST_PREFETCH = 1024  # bytes of a row; the processor finds the rest of a longer one
 
 
@@ -63,7 +65,9 @@ def lower_gemm(r: Rewriter, op: Op, cpu: Cpu, upcoming: Sequence[Op], skipped_co
     is_whole = b(ops.AND, b(ops.EQ, depth.lo, 0), b(ops.EQ, depth.hi, inner))
     padding = b(ops.SELECT, is_whole, skipped, const(0, out.dtype))
     first_row, end_row = b.cast(rows.lo, I64), b.cast(rows.hi, I64)
-    fits = is_const(rows.lo, 0) and is_const(rows.hi, out.shape[-2]) and out.shape[-2] % height == 0
+    is_full = is_const(rows.lo, 0) and is_const(rows.hi, out.shape[-2])
+    low = _height_of_last_blocks(height, out.shape[-2]) if "seldom" not in op.attrs else height
+    seam = _end_of_tall_blocks(b, first_row, end_row, height, low) if low < height else first_row
 
     def from_left(at: list[Value]) -> Value:
         if skipped_copy is None:
@@ -71,12 +75,13 @@ def lower_gemm(r: Rewriter, op: Op, cpu: Cpu, upcoming: Sequence[Op], skipped_co
         address = lane_address(b, r[skipped_copy.args[1]], r.each(skipped_copy.many("strides")), at)
         return b(ops.LOAD, address, shape=())
 
-    def block(outer: list[Value], column: Value, row: Value) -> None:
+    def block(outer: list[Value], column: Value, row: Value, count: int, fits: bool) -> None:
         across = [b(ops.ADD, column, lanes * v) for v in range(vectors)]
-        down = [b(ops.ADD, row, k) for k in range(height)]
+        down = [b(ops.ADD, row, k) for k in range(count)]
         down = down if fits else [row, *(b(ops.MIN, i, b(ops.SUB, end_row, 1)) for i in down[1:])]
         down_a_strip = -(-out.shape[-2] // height)
-        number = b(ops.ADD, b(ops.MUL, b(ops.DIVU, column, vectors * lanes), down_a_strip), b(ops.DIVU, row, height))
+        above = b(ops.DIVU, b(ops.ADD, row, height - 1), height)
+        number = b(ops.ADD, b(ops.MUL, b(ops.DIVU, column, vectors * lanes), down_a_strip), above)
         for tile in upcoming:
             _prefetch_share(r, tile, number, down_a_strip * out.shape[-1] // (vectors * lanes))
         places = [[*outer, i, j] for i in down for j in across]
@@ -101,9 +106,26 @@ def lower_gemm(r: Rewriter, op: Op, cpu: Cpu, upcoming: Sequence[Op], skipped_co
             b.put(out, at, total)
 
     def strip(at: list[Value]) -> None:
-        b.loop(first_row, end_row, height, lambda row: block(at[:-1], at[-1], row))
+        if low < height:
+            b.loop(first_row, seam, height, lambda row: block(at[:-1], at[-1], row, height, fits=True))
+        fits = is_full and (low < height or out.shape[-2] % height == 0)
+        b.loop(seam, end_row, low, lambda row: block(at[:-1], at[-1], row, low, fits))
 
     blocks(b, (*batch, columns), [1] * len(batch) + [vectors * lanes], strip)
+
+
+def _height_of_last_blocks(height: int, rows: int) -> int:
+    """Lower blocks that finish a whole tile exactly, as two of 4 do after twenty of 6. Otherwise the last overhangs."""
+    lower = range(height - 1, _LOWEST_BLOCK - 1, -1) if rows % height and rows > 2 * height else ()
+    return next((low for low in lower if rows % height in (low, 2 * low - height)), height)
+
+
+def _end_of_tall_blocks(b: Builder, first: Value, end: Value, height: int, low: int) -> Value:
+    """A tall block is given up where two low ones then cover the rest."""
+    count = (Expr(b, end) - Expr(b, first)).max(0)
+    rest = count.apply(ops.REMU, count, height)
+    gives_one = (rest > 0) & (rest <= 2 * low - height) & (count > height)
+    return (count - gives_one.choose(rest + height, rest) + Expr(b, first)).value
 
 
 def _prefetch_share(r: Rewriter, tile: Op, number: Value, shares: int) -> None:
