@@ -20,7 +20,7 @@ from bevel.targets.cuda.cpp_scalars import declared, expression
 from bevel.targets.cuda.hopper import cpp as hopper
 from bevel.targets.cuda.machine import WARP_GROUP
 from bevel.targets.cuda.threads import is_shared
-from bevel.targets.cuda.unrolling import separable_arrays
+from bevel.targets.cuda.unrolling import LONGEST_BLOCK, separable_arrays
 
 # What programs print, or fail with, waits here for the host: a count, then rows that start with a site's number.
 REPORTS, MOST_REPORTS, REPORT_FIELDS = "bevel_reports", 1 << 15, 16
@@ -66,7 +66,7 @@ class _Emitter(Printer):
         super().__init__(kernel)
         self.fuses, self.reports, self.slots = options.fuses_floats, list[Op](), dict[int, str]()
         self.used = use_counts(kernel.body)
-        self.separate = separable_arrays(kernel)
+        self.separate, self.block_start = separable_arrays(kernel), 0
 
     def declared(self, type: Type) -> str:
         return declared(type)
@@ -98,6 +98,9 @@ class _Emitter(Printer):
         self.let(op.result, "nanoseconds()")
 
     def on_each_thread(self, op: Op, args: list[str]) -> None:
+        if "unrolled" in self.kernel.attrs and len(self.lines) > self.block_start + LONGEST_BLOCK:
+            self.say("end_basic_block();")
+            self.block_start = len(self.lines)
         self.say(f"// line {op.loc.line}" if op.loc else "//")
         self.block("", lambda: self.region(op.regions[0]))
 

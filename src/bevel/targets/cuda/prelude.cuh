@@ -43,6 +43,11 @@ INLINE i32 popcount(u32 x) { return __popc(x); }
 INLINE i32 popcount(u64 x) { return __popcll(x); }
 INLINE i64 nanoseconds() { i64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); return t; }
 
+// A loop that never repeats, which ptxas cannot know.
+INLINE void end_basic_block() {
+  asm volatile("{ .reg .pred p; .reg .u64 t; again: mov.u64 t, %clock64; setp.eq.u64 p, t, 0; @p bra again; }");
+}
+
 // Predicated, so that a masked access costs no branch and many can be in flight.
 #define IF_ACTIVE(operand, instruction) "{ .reg .pred p; setp.ne.b32 p, " operand ", 0; @p " instruction "; }"
 INLINE Vector<1> load(const void* at, bool active, Vector<1> v) {
