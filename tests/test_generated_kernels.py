@@ -14,6 +14,7 @@ from bevel.ir.parser import parse
 from bevel.ir.printer import to_text
 from bevel.ir.verifier import verify
 from bevel.passes.runner import Options, lower
+from bevel.targets.cpu import emitter, sink_invariants
 from bevel.targets.cpu.machine import cpu_named, runs_here
 from bevel.targets.cpu.pipeline import PIPELINE
 from bevel.targets.cuda.driver_api import compile_source
@@ -67,6 +68,14 @@ def test_older_cpus_and_fewer_passes_agree_too(seeds, monkeypatch):
         monkeypatch.setenv("BEVEL_CPU", arch)
         monkeypatch.setenv("BEVEL_DISABLE_PASSES", ",".join(off))
         expect_reference_result(case, lambda args: compiled(case.kernel, case.grid, args), f"{arch} without {off}")
+
+
+@pytest.mark.parametrize("seed", range(1000, 1012))
+def test_the_ways_of_long_kernels_agree_too(seed, monkeypatch):
+    monkeypatch.setattr(sink_invariants, "MANY_INVARIANTS", 0)
+    monkeypatch.setattr(emitter, "LONGEST_BLOCK", 5)
+    case = Case(seed)
+    expect_reference_result(case, lambda args: compiled(case.kernel, case.grid, args), "cpu")
 
 
 def test_each_mask_pass_keeps_the_result(seeds):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import runpy
 import sys
 
@@ -18,7 +19,7 @@ from bevel.frontends.triton.reader import read_ttir
 from bevel.ir import limits
 from bevel.ir.parser import parse
 from bevel.passes.runner import Options, lower
-from bevel.targets.cuda import unrolling
+from bevel.targets.cuda import emitter, unrolling
 from bevel.tools.fix.command import fixed
 from bevel.tools.fix.source_file import SourceFile
 from bevel.tools.lowering import emit_stage
@@ -197,15 +198,25 @@ def test_a_chain_longer_than_the_stack_runs(make, monkeypatch):
     expect_result(*make(400))
 
 
-def test_a_long_kernel_reaches_nvrtc_with_no_short_loops_or_arrays(monkeypatch):
+def test_a_long_kernel_reaches_nvrtc_with_no_short_loops_or_arrays(cuda_target, monkeypatch):
     monkeypatch.setattr(unrolling, "MANY_LOOPS", 4)
+    monkeypatch.setattr(emitter, "LONGEST_BLOCK", 20)
     text, want = deep_kernels.sums(6)
     wide = emit_stage(parse(text.replace("[8]", "[128]")), "cuda", "source", Options()).partition("__global__")[2]
     assert ("#pragma unroll" in wide, "[4] = {}" in wide, "_e3 = {}" in wide) == (False, False, True)
-    monkeypatch.setenv("BEVEL_TARGET", "cuda-sim")
+    assert "end_basic_block();" in wide
     out = np.zeros(128, np.float32)
     compiled(parse(text.replace("[8]", "[128]")), (1, 1, 1), [np.tile(deep_kernels.X, 2), out, deep_kernels.N])
     assert out[0] == want[0] + 120 * 6
+
+
+def test_a_long_kernel_reaches_llvm_with_few_invariants_and_short_blocks():
+    text, want = deep_kernels.edges(300)
+    before_the_loop = lower(parse(text), target_named("cpu").pipeline, Options()).body.ops
+    blocks = re.split(r"\n\w+:\n", emit_stage(parse(text), "cpu", "source", Options()))
+    assert len(before_the_loop) < 50
+    assert max(block.count("\n") for block in blocks) < 700
+    expect_result(text, want)
 
 
 def calls_to_lower(text, name):

@@ -99,10 +99,15 @@ def test_the_environment_is_followed_as_it_changes(tmp_path, monkeypatch, capsys
 
 @pytest.mark.parametrize(
     ("args", "complaint"),
-    [(["explain", "empty.py"], "launched no kernel"), (["trace", "--html", "no/r.html", "empty.py"], "cannot write")],
+    [
+        (["explain", "empty.py"], "launched no kernel"),
+        (["compile", "by_hand.py"], "`asc` and PyPTO programs have no IR"),
+        (["trace", "--html", "no/r.html", "empty.py"], "cannot write"),
+    ],
 )
 def test_a_mistake_exits_with_2(tmp_path, args, complaint):
     (tmp_path / "empty.py").touch()
+    (tmp_path / "by_hand.py").write_text("import bevel.ascend.asc")
     done = python(tmp_path, "-m", "bevel", *args)
     assert (done.returncode, complaint in done.stderr, "Traceback" in done.stderr) == (2, True, False)
 

@@ -10,7 +10,6 @@ import typer
 
 from bevel.cli.options import ModuleOption, ScriptArgument, TargetOption, output_option, use_target
 from bevel.cli.output import standard_output
-from bevel.errors import BevelError
 
 if TYPE_CHECKING:
     from bevel.tools.seeing.session import Session
@@ -60,7 +59,7 @@ def trace(
 
 def _watch(session: "Session", script: str, args: Sequence[str], is_module: bool) -> None:
     from bevel.driver import launch
-    from bevel.tools.run import run_program
+    from bevel.tools.run import launched_nothing, run_program
 
     os.environ.pop("BEVEL_TRACE", None)
     os.environ["TRITON_ALWAYS_COMPILE"] = "1"  # its cache may hold the same kernel with another file's lines
@@ -73,5 +72,4 @@ def _watch(session: "Session", script: str, args: Sequence[str], is_module: bool
     finally:
         session.close()
     if not session.traces:
-        hint = "a kernel is compiled for its launch's arguments, and only launches in this process are seen"
-        raise BevelError("no-kernel", f"`{script}` launched no kernel", hint=hint)
+        raise launched_nothing(script)

@@ -48,7 +48,7 @@ def compile_(
     """Write one stage of each kernel. A script is run on this CPU, to find what it launches."""
     from bevel.driver import launch, settings
     from bevel.tools.lowering import check_stage, emit_stage, read_file
-    from bevel.tools.run import run_program
+    from bevel.tools.run import launched_nothing, run_program
 
     name = os.environ["BEVEL_TARGET"] = chosen_target(target)
     options = settings.current().options
@@ -73,9 +73,7 @@ def compile_(
         if texts:
             _write("\n".join(dict.fromkeys(texts)), output)
     if not texts:
-        raise BevelError(
-            "no-kernel", f"`{file}` launched no kernel", hint="a kernel is compiled for its launch's arguments"
-        )
+        raise launched_nothing(str(file))
     return None
 
 

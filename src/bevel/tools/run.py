@@ -39,6 +39,15 @@ def run_program(name: str, args: Sequence[str], is_module: bool = False) -> None
         raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1) from None
 
 
+def launched_nothing(name: str) -> BevelError:
+    """For a tool that looks at kernels, when the program has shown it none."""
+    if "bevel.ascend.asc" in sys.modules or "bevel.frontends.pypto.kernels" in sys.modules:
+        hint = "`asc` and PyPTO programs have no IR; `bevel run` runs them on the simulator, which checks them"
+    else:
+        hint = "a kernel is compiled for its launch's arguments, and only launches in this process are seen"
+    return BevelError("no-kernel", f"`{name}` launched no kernel that Bevel compiles", hint=hint)
+
+
 def _run_module(name: str) -> None:
     sys.path.insert(0, os.getcwd())
     try:
