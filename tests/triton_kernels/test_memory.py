@@ -147,6 +147,19 @@ def test_descriptor_gather_scatter_and_reduce(target):
 
 
 @triton.jit
+def resample(src, dst, step, start):
+    i = tl.arange(0, 64)
+    tl.store(dst + i, tl.load(src + (i * step).to(tl.int32) + (start * step).to(tl.int32)))
+
+
+@pytest.mark.parametrize("step", [0.25, 2.0])
+def test_addresses_that_come_of_floats(target, step):
+    x, out = torch.randn(200), torch.empty(64)
+    resample[(1,)](x, out, step, 20)
+    assert torch.equal(out, x[(torch.arange(64) * step).int() + int(20 * step)])
+
+
+@triton.jit
 def row_sums_by_block_pointer(src, dst, rows, cols):
     block = tl.make_block_ptr(src, (rows, cols), (cols, 1), (tl.program_id(0) * 4, 0), (4, 16), (1, 0))
     total = tl.zeros((4,), tl.float32)

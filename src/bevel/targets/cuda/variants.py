@@ -43,7 +43,8 @@ def interest_in(kernel: Kernel) -> Interest:
 
 
 def _aligned_with(value: Value) -> Sequence[Value]:
-    return flows_into(value) or (value.op.args if value.op and value.op.kind in _KEEPS_ALIGNMENT else ())
+    sources = flows_into(value) or (value.op.args if value.op and value.op.kind in _KEEPS_ALIGNMENT else ())
+    return [source for source in sources if not source.dtype.is_float]
 
 
 def _lanes_from_zero(value: Value) -> int:
