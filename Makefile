@@ -10,7 +10,9 @@ BIN := .venv/bin
 demo: .venv/ready
 	$(BIN)/python benchmarks/demo.py
 
+# Many tests start a process, and each would compile Bevel again where PYTHONDONTWRITEBYTECODE is set.
 test: lint .triton-oldest/ready
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n auto
 	PYTHONPATH=$(CURDIR)/.triton-oldest $(BIN)/pytest -n auto tests/triton_kernels tests/test_cpu_lowering.py \
 		tests/seeing/test_explain.py -k "not ascend- and not cuda-sim"

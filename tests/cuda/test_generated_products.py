@@ -1,18 +1,17 @@
 """Kernels of products with random control flow, loads and uses, against NumPy."""
 
-import pytest
 import torch
 from product_generator import Case
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_a_generated_kernel_agrees_with_numpy(cuda_target, seed):
-    agree(Case(seed))
+def test_generated_kernels_agree_with_numpy(cuda_target, seeds):
+    for seed in seeds[::5]:  # each is many times the size of the other generated kernels
+        agree(Case(seed))
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_so_it_does_on_the_cpu(seed):
-    agree(Case(seed))
+def test_so_they_do_on_the_cpu(seeds):
+    for seed in seeds[::10]:
+        agree(Case(seed))
 
 
 def agree(case):
