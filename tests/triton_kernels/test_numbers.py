@@ -41,9 +41,11 @@ def same(got, want):
 
 
 @pytest.fixture(params=["native", "x86-64-v2"])
-def with_and_without_f16c(request, monkeypatch):
+def with_and_without_f16c(request, target, monkeypatch):
     from bevel.targets.cpu.machine import cpu_named, runs_here
 
+    if target != "cpu" and request.param != "native":
+        pytest.skip("only the CPU target has processors to choose from")
     monkeypatch.setenv("BEVEL_CPU", request.param if runs_here(cpu_named(request.param)) else "native")
 
 
