@@ -66,11 +66,13 @@ def test_a_load_under_an_else_whose_condition_is_loaded():
     def kernel(x: T.Tensor((8,), "int32"), y: T.Tensor((8,), "int32"), out: T.Tensor((8,), "int32")):
         with T.Kernel(1):
             for i in T.Parallel(8):
+                found = 1
                 if x[i] % 2:
-                    out[i] = 1
-                else:
-                    out[i] = y[i]
+                    found = 2
+                elif i > 0:
+                    found = y[i]
+                out[i] = found
 
     x, out = np.arange(8, dtype=np.int32), np.zeros(8, np.int32)
     bevel.compile(kernel)(x, x + 5, out)
-    assert out.tolist() == np.where(x % 2, 1, x + 5).tolist()
+    assert out.tolist() == [1, 2, 7, 2, 9, 2, 11, 2]
