@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from bevel.analysis.masks import walked_axes
 from bevel.ir import ops
-from bevel.ir.nodes import Box, Effect, Op, Region, Value, whole_box
+from bevel.ir.nodes import Box, Effect, Op, Region, Span, Value, whole_box
 from bevel.ir.types import Shape
 
 Axes = tuple[int | None, ...]
@@ -93,8 +93,9 @@ def _of_combining(op: Op) -> Statement:
     axes = kept = tuple(range(len(shape)))
     if op.kind is ops.REDUCE_INTO:
         kept, box = ops.without_axis(axes, axis), (*live[:axis], op.box("box", shape)[axis], *live[axis:])
-    else:
-        box = (*live[:axis], whole_box(shape)[axis], *live[axis + 1 :])
+    else:  # its live elements need all those before them
+        (lo, hi), (first, end) = live[axis], whole_box(shape)[axis]
+        box = (*live[:axis], Span(lo, end) if "reverse" in op.attrs else Span(first, hi), *live[axis + 1 :])
     uses = [Use(op, x, _walked(shape, axes), True, False) for x in sources]
     return Statement(op, shape, box, uses + [Use(op, x, _walked(x.shape, kept), False, True) for x in outputs], axis)
 

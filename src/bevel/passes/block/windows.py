@@ -93,7 +93,8 @@ class Windowing(Rewriter):
         named: dict[str, Sequence[Value]] = {**self.named(op)}
         named["box"] = box_operands(self.clipped(op.box("box", statement.shape), statement.shape, axis, window), shape)
         if (position := next(x for x in statement.uses[::-1] if x.buffer is op.args[0]).position(axis)) is not None:
-            named["live"] = box_operands(self.clipped(op.box("live"), op.shape, position, window), args[0].shape)
+            live = statement.box if op.kind is ops.SCAN_INTO else op.box("live")
+            named["live"] = box_operands(self.clipped(live, op.shape, position, window), args[0].shape)
         if op.kind not in ops.GLOBAL_COPIES:
             regions = [self.region(x) for x in op.regions]
         else:

@@ -227,7 +227,7 @@ class CubePlan(CubeReach):
         for buffer, (first, *rest) in self.users.items():
             zero = const(0, buffer.dtype) if buffer.dtype in (F32, I32) else None
             if self.starts.get(buffer, buffer) is zero:
-                yield from (x for x in (first, *rest) if not any(use.writes and use.buffer is buffer for use in x.uses))
+                yield from (x for x in (first, *rest) if x.op.kind not in (ops.FILL, ops.GEMM))
             elif first.op in self.on_cube and first.op.out is buffer and first.op.addend is zero and len(rest) == 1:
                 yield first
 
@@ -235,9 +235,7 @@ class CubePlan(CubeReach):
         """If it takes at most a cast to get there. The store moves up to `first`, so no other may stand between."""
         chain = [first]
         while chain[-1].op.kind is not ops.COPY_OUT:
-            is_step = _is_narrowing(chain[-1]) or (
-                chain[-1] is first and first.op.kind is ops.GEMM and first.op.out not in self.starts
-            )
+            is_step = _is_narrowing(chain[-1]) or (chain[-1] is first and first.op.kind is ops.GEMM)
             users = self.users[chain[-1].uses[-1].buffer]
             if not is_step or len(users) != 2 or users[0] is not chain[-1]:
                 return None

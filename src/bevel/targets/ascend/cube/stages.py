@@ -24,7 +24,7 @@ from bevel.targets.ascend.loops import is_on_cube
 from bevel.targets.ascend.machine import chip_of
 from bevel.targets.ascend.ops import CORE_STAGE
 from bevel.targets.ascend.passes.legalise import ReadOnly
-from bevel.targets.ascend.workspace import CHANNELS
+from bevel.targets.ascend.workspace import CHANNELS, SLOTS
 
 _LAST_STAGE, _MOST_STATEMENTS = 2, 400
 _HANDED_SHARE = 4  # at most a part of UB in this many passes from stage to stage
@@ -68,10 +68,14 @@ class Stages:
         def is_unchanged(load: Op) -> bool:
             return is_read_only(load.pointer) or (all(map(is_scratch, whole.stores)) and not whole.is_ordered)
 
-        needs = {op: ahead.loads_needed(op, op.results) for op in loop.body.ops if op.kind is ops.LOAD}
-        # Each stage repeats these for itself, as it does the pure ops.
-        self.lookups = [op for op, loads in needs.items() if loads and all(map(is_unchanged, loads))]
-        self.work = [op for op in loop.body.ops if is_statement(op) and op not in self.lookups]
+        self.lookups: list[Op] = []  # each stage repeats these for itself, as it does the pure ops
+        self.work: list[Op] = []
+        for op in filter(is_statement, loop.body.ops):
+            loads = ahead.loads_needed(op, op.results) if op.kind is ops.LOAD else None
+            is_free = (
+                loads and all(map(is_unchanged, loads)) and all(x.op not in self.work for x in self.scalars_for(op))
+            )
+            (self.lookups if is_free else self.work).append(op)
         self.footprints = {op: footprints.of(op) for op in self.work}
         self.on_cube = {op for op in self.work if True in _cores_of(op)}
         self.own = {op.result for op in loop.body.ops if op.kind is ops.ALLOC}
@@ -120,6 +124,8 @@ class Stages:
         )
         for _, (sender, followers) in itertools.product(range(_LAST_STAGE), steps):
             stage |= {x: max(stage[x], min(stage[sender] + 1, _LAST_STAGE)) for x in followers}
+        for sender, receiver in self.sent:  # any earlier, and it would wait for a slot that this step has yet to free
+            stage |= {x: max(stage[x], stage[receiver] - (SLOTS - 1)) for x in self.after(sender)}
         for op in reversed(self.work):  # what makes more than it takes, as a load does, waits until it is needed
             own = self.footprints[op]
             if self.later[op] and self.size(own.writes) > self.size(own.reads) and not any(map(is_scratch, own.loads)):

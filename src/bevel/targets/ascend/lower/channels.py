@@ -111,14 +111,14 @@ class Channels:
                 )
 
     def _chain(self, pairs: dict[Op, Op]) -> set[Op]:
-        """What passes between a loop's stages is then under way in the next loop too, so that needs channels."""
+        """What passes between either loop's stages is then under way in both loops, so that needs channels."""
         chained, crossing = set[Op](), [x for x in self.transfers if self._crosses_stages(x)]
         for one, other in pairs.items():
-            own, theirs = ([x for x in crossing if x.steps.start == self.first[loop]] for loop in (one, other))
-            if len(own + theirs) <= CHANNELS and not any(pairs.get(x) is one for x in chained):
+            both = [x for x in crossing if x.steps.start in (self.first[one], self.first[other])]
+            if len(both) <= CHANNELS and not any(pairs.get(x) is one for x in chained):
                 chained.add(one)
-                for transfer in own:
-                    transfer.steps = range(transfer.steps.start, self._end(other))
+                for transfer in both:
+                    transfer.steps = range(self.first[one], self._end(other))
         return chained
 
     def _crosses_stages(self, transfer: Transfer) -> bool:
