@@ -199,6 +199,9 @@ class _Placer(Rewriter):
         key = buffer, (is_direct or self.needed(gemm, side), buffer.dtype.size != 2 and turns(gemm, side))
         if key not in self.held or not self.is_one_panel(gemm, side):
             matrix = Matrix.of(self, self.plan.loads[buffer]) if is_direct else self.send(gemm, side)
+            if not (is_direct or holds):
+                # What follows may run an iteration behind, and then could not share L1 with what came before.
+                self.held = {x: tile for x, tile in self.held.items() if x in self.outer}
             if not (self.can_hold(gemm, side) and (holds or len(self.plan.users[buffer]) > 2)):
                 return _Operand(matrix, is_transposed)
             self.held[key] = matrix.panel(b, [const(0)] * len(matrix.shape), matrix.shape[-2:]).load(
@@ -226,8 +229,6 @@ class _Placer(Rewriter):
             tile = b.alloc(old.dtype, ops.swapped(old.shape))
             fill(b, tile, lambda at: b.get(source, [*at[:-2], at[-1], at[-2]]), self.box(needed))
         (matrix := self.mailbox(tile, [hi for _, hi in needed])).store(b, tile)
-        # What follows may run an iteration behind, and then could not share a buffer in L1 with what came before.
-        self.held = {key: x for key, x in self.held.items() if key in self.outer}
         return matrix
 
     def clear(self, accumulator: Value, zero: Value | None = None) -> None:
