@@ -21,7 +21,6 @@ from timing import table
 
 from bevel.targets.ascend import target
 from bevel.targets.ascend.machine import CHIPS
-from bevel.targets.ascend.schedule import auto_schedule as schedule
 from bevel.targets.ascend.simulator.programs import ScalarUnit
 from bevel.targets.ascend.simulator.timeline import Estimate
 
@@ -31,9 +30,7 @@ PASSES = {
     "live lanes": "narrow_live_lanes",
     "both": "fold_known_values,narrow_live_lanes",
     "mask hoisting": "hoist_masks",
-    "AutoSchedule": "auto_schedule",
 }
-RECOMPILED = ","  # a new setting that turns nothing off
 
 
 def estimated(job: Job, without: str = "", chip: str = "ascend-a2") -> tuple[Estimate, int]:
@@ -66,11 +63,9 @@ def passes() -> None:
     for name, make in JOBS.items():
         best, fewest = estimated(job := make(NPU))
         others = [estimated(job, off) for off in PASSES.values()]
-        with mock.patch.object(schedule, "solver", lambda: None):
-            others.append(estimated(job, RECOMPILED))
         rows.append([name, *(f"{x.cycles / best.cycles:.2f} / {issued / fewest:.2f}" for x, issued in others)])
     footer = "Estimated cycles / instructions without it, over those with everything on."
-    table("What each pass saves on an A2", ["job", *PASSES, "Z3"], rows, footer)
+    table("What each pass saves on an A2", ["job", *PASSES], rows, footer)
 
 
 def million_adds() -> float:
