@@ -102,3 +102,13 @@ def test_a_scan_in_strips_takes_in_rows_that_nobody_stores(agrees, monkeypatch, 
         tl.store(out + i, tl.cumsum(tl.load(x + i), 0, reverse=REVERSE), (first <= i) & (i < end))
 
     agrees(kernel, tiles(16, torch.float32), tiles(16, torch.float32), 1500, 2500, reverse)
+
+
+def test_bytes_are_turned_in_strips_of_one_row(agrees):
+    @triton.jit
+    def kernel(a, b, out):
+        i, k = tl.arange(0, ROWS), tl.arange(0, 4096)
+        left, right = tl.load(a + i[:, None] * 4096 + k), tl.load(b + k[:, None] * ROWS + i)
+        tl.store(tile(out), tl.dot(left, right))
+
+    agrees(kernel, tiles(256, torch.int8), tiles(256, torch.int8), tiles(1, torch.int32))

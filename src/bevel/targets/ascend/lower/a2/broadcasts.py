@@ -154,7 +154,8 @@ class Broadcasts:
         """Makes the offsets of one row, and from those the offsets of the others."""
         t, size, (count, most) = self.t, source.size, self.size_of(len(walk.steps))
         shape = self.strip.most, *self.loop.shape[1 : len(walk.steps)]
-        strides, start = t.strides(shape), (walk.start + self.first * walk.steps[0]) * size
+        strides = t.strides(self.loop.shape[: len(shape)])  # a strip of one row keeps its first axis
+        start = (walk.start + self.first * walk.steps[0]) * size
         pitch, is_inside = strides[-2] if len(shape) > 1 else most, self.is_exact or walk.stays_inside(self.loop.shape)
         seed = min(pitch, _LONGEST_SEED)
         offsets = Place.of(t.array(I32, max(most, -(-pitch // seed) * seed)))
