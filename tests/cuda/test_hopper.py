@@ -165,3 +165,10 @@ def test_the_emulator_objects_to_the_loss_of_any_synchronisation(monkeypatch):
         with pytest.raises(bevel.BevelError, match=r"shared-race|unwritten-shared|unfinished|deadlock"):
             emulate(damaged, (3, 1, 1), block)
             pytest.fail(f"nothing missed the {lost.kind} of line {lost.loc.line}")
+
+
+@pytest.mark.parametrize(("columns", "depth", "is_paired"), [(256, 128, True), (128, 128, False), (128, 136, True)])
+def test_blocks_pair_up_for_long_iterations_and_for_rows_across_sectors(monkeypatch, columns, depth, is_paired):
+    monkeypatch.undo()
+    after = stages(lambda: run_matmul(numbers(256, depth), numbers(depth, 256), (128, columns, 64)), monkeypatch)
+    assert ("paired" in after["multicast_in_clusters"].attrs) == is_paired

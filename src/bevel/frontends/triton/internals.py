@@ -78,6 +78,17 @@ def remember_cache_keys() -> None:
     jit.compute_cache_key = key_of
 
 
+def skip_unread_launch_metadata(kernel: Any) -> None:
+    """Triton describes every launch for its hooks, even if there are none."""
+    runtime, own = importlib.import_module("triton.knobs").runtime, type(kernel).launch_metadata.__get__(kernel)
+
+    def launch_metadata(*args: Any) -> Any:
+        enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
+        return own(*args) if getattr(enter, "calls", enter) or getattr(leave, "calls", leave) else None
+
+    kernel.launch_metadata = launch_metadata
+
+
 def compiles_asynchronously() -> bool:
     return importlib.import_module("triton.runtime._async_compile").active_mode.get() is not None
 

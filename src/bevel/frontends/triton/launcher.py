@@ -120,6 +120,8 @@ class TritonLauncher:
             exec(code, scope)
             self.shortcuts[key] = type("TritonLauncher", (TritonLauncher,), {"__call__": staticmethod(scope["launch"])})
         self.__class__ = self.shortcuts[key]
+        for kernel in internals.compiled_from(self.src):
+            internals.skip_unread_launch_metadata(kernel)
 
     def precompile(self, grid: Sequence[int], args: Sequence[Any]) -> list[Job]:
         launcher, (x, y, z) = self.launcher or self._make_launcher(), (*grid, 1, 1)[:3]

@@ -1,4 +1,4 @@
-"""The ops of thread IR that stand for one instruction: exchanges within a warp, fences and prefetches."""
+"""The ops of thread IR that stand for one instruction: exchanges within a warp, its matrices, fences and prefetches."""
 
 from __future__ import annotations
 
@@ -25,6 +25,19 @@ def _infer_warp_reduce(op: Op) -> list[Type]:
     return [Type(I32)]
 
 
+def _infer_ldmatrix(op: Op) -> list[Type]:
+    buffer, offset = operands(op, 2)
+    expect(op.attrs["count"] in (2, 4) and offset.dtype is I32, "it loads two or four matrices")
+    return [Type(buffer.dtype, (4 * op.attrs["count"] // buffer.dtype.size,))]
+
+
+def _infer_stmatrix(op: Op) -> list[Type]:
+    buffer, words, offset = operands(op, 3)
+    expect(op.attrs["count"] in (2, 4) and offset.dtype is I32, "it stores two or four matrices")
+    expect(words.dtype is buffer.dtype and words.type.size == 4 * op.attrs["count"], "it takes a word of each matrix")
+    return []
+
+
 def _infer_prefetch(op: Op) -> list[Type]:
     pointer, is_active = operands(op, 2)
     expect(pointer.dtype.is_pointer and not pointer.shape, "it takes one address")
@@ -36,6 +49,10 @@ def _infer_prefetch(op: Op) -> list[Type]:
 SHUFFLE_FROM = declare_lowered("shuffle_from", _infer_shuffle, Effect.READS_BUFFER)
 # The values of all of a warp's threads, combined.
 WARP_REDUCE = declare_lowered("warp_reduce", _infer_warp_reduce, Effect.READS_BUFFER, attrs={"combine": ops.Combiner})
+# A warp moves matrices between its registers and shared memory: see `lower.matrices`.
+_MATRICES = {"count": int, "transposed": Flag}
+LDMATRIX = declare_lowered("ldmatrix", _infer_ldmatrix, Effect.READS_BUFFER, attrs=_MATRICES, operands="buffer")
+STMATRIX = declare_lowered("stmatrix", _infer_stmatrix, Effect.WRITES_BUFFER, attrs=_MATRICES, operands="buffer")
 # With a relaxed atomic after it, it releases, and with one before it, it acquires.
 FENCE = declare_fence("fence", scope=Literal["cta", "gpu", "sys"])
 annotate(ops.ATOMIC, fenced=Flag)  # fences round its loop give it its order

@@ -12,15 +12,18 @@ Two tiles can meet in registers exactly when their threads' bits agree.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from bevel.ir.nodes import Op
+from bevel.ir import ops
+from bevel.ir.nodes import Op, Value
 from bevel.ir.types import Shape
 from bevel.targets.gpu.machine import VECTOR_BYTES, WARP
 
 Bit = tuple[int, ...]  # (axis, bit), or () for a copy
 LANE_BITS = WARP.bit_length() - 1
+_BANK = 4  # bytes
 LINE = 128  # bytes: a cache line, and one pass over the banks of shared memory
 
 
@@ -64,6 +67,13 @@ class Layout(NamedTuple):
 
     def is_padded(self, axis: int, extent: int) -> bool:
         return extent % self.repeat(axis) != 0
+
+    @property
+    def pairs_axis(self) -> int | None:
+        """The axis along which each thread holds a pair, and four lanes a row of eight, as in a matmul's operand."""
+        lanes = self.threads[:LANE_BITS]
+        axis = lanes[0][0] if all(lanes) else None
+        return axis if axis is not None and lanes[:2] == ((axis, 1), (axis, 2)) and 0 not in self.on(axis) else None
 
     def projected(self, axes: Sequence[int | None]) -> Layout:
         """For a tile whose axis k follows this layout's axis `axes[k]`."""
@@ -117,10 +127,12 @@ def for_fma(shape: Shape, threads: int) -> Layout:
     return Layout(tuple([*bits, *[()] * bits_for(threads)][: bits_for(threads)]))
 
 
-def shared_offset(indices: Sequence[Any], shape: Shape, size: int) -> Any:
+def shared_offset(indices: Sequence[Any], shape: Shape, size: int, by_sectors: bool = False) -> Any:
     """In elements. Rows are cut into panels of up to 128 bytes, whose 16-byte chunks are swizzled by the row.
 
-    Then eight rows of one column of chunks fall in different banks, and so do the chunks of one row.
+    Then eight rows of one column of chunks fall in different banks, and so do the chunks of one row. That is the
+    hardware's order, for wgmma and TMA. `by_sectors`, four rows of 32 bytes do too, whether they are neighbours or every
+    second one, which is how a warp meets a matmul's tiles of 32-bit elements.
     """
     *outer, column = indices
     row = column & 0
@@ -131,4 +143,27 @@ def shared_offset(indices: Sequence[Any], shape: Shape, size: int) -> Any:
         return row * shape[-1] + column
     width = panel // size
     twist = (row >> bits_for(LINE // panel) & panel // VECTOR_BYTES - 1) * (VECTOR_BYTES // size)
-    return (column >> bits_for(width)) * (width * math.prod(shape[:-1])) + row * width + (column & width - 1 ^ twist)
+    if by_sectors and panel >= LINE // 2:
+        chunks = moved(row, {0: 2, 1: 1, 2: 0} if panel == LINE else {1: 1, 2: 0}) ^ row & 4
+        twist = chunks * (VECTOR_BYTES // size)
+    start = (column >> bits_for(width)) * (width * math.prod(shape[:-1]))
+    if by_sectors and panel == LINE // 2:  # a line holds two rows, which may change places
+        return start + (row * width + (column & width - 1) ^ twist)
+    return start + row * width + (column & width - 1 ^ twist)
+
+
+def offset_in(buffer: Value, indices: Sequence[Any]) -> Any:
+    home, shape = ops.allocation_of(buffer).op, buffer.shape or (1,)
+    return shared_offset(indices, shape, buffer.dtype.size, home is not None and "by_sectors" in home.attrs)
+
+
+def bank_passes(layout: Layout, shape: Sequence[int], size: int, as_matrices: bool) -> float:
+    """The passes over the banks of shared memory that a warp takes for each element of a thread."""
+    if as_matrices and size == 2 and layout.pairs_axis is not None:
+        return WARP * size / LINE
+    last = len(shape) - 1
+    width = min(layout.run(last, shape[last]), max(VECTOR_BYTES // size, 1))
+    places = ([layout.thread_part(axis, lane) for axis in range(len(shape))] for lane in range(WARP))
+    starts = {shared_offset(at, tuple(shape), size) * size // _BANK for at in places}
+    banks = Counter((start + k) * _BANK % LINE for start in starts for k in range(-(-width * size // _BANK)))
+    return max(banks.values()) / width

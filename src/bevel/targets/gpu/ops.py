@@ -29,6 +29,8 @@ LOOPS = (ops.PARALLEL, *ops.GLOBAL_COPIES)  # threads share out the axes of thes
 annotate(ops.ALLOC, ops.GEMM, *LOOPS, layout=tuple[Integers, ...])
 # The left operand may stay in registers if it has `lhs_layout`. An `asynchronous` gemm goes on after its statement.
 annotate(ops.GEMM, lhs_layout=tuple[Integers, ...], asynchronous=Flag)
+annotate(ops.ALLOC, by_sectors=Flag)  # its swizzle: see `layouts.shared_offset`
+annotate(ops.PARALLEL, keeps_rest=Flag)  # it works on a few elements of a tile, and the others are not dead
 annotate(ops.LOAD, ops.STORE, owners=int)  # see `lower.owners`
 annotate(ops.COPY_IN, ops.COPY_OUT, bulk=Flag)  # a copy engine does it, and no thread
 annotate(ops.INLINE_PTX, sees_threads=Flag, reads_thread_id=Flag, is_collective=Flag, touches_memory=Flag)

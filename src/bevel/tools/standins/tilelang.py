@@ -40,6 +40,19 @@ def _tensor_utilities() -> dict[str, Any]:
     }
 
 
+def _device_utilities() -> dict[str, Any]:
+    cuda = importlib.import_module("torch").cuda
+
+    def get_max_dynamic_shared_memory(device: Any = None) -> int:
+        return int(cuda.get_device_properties(device).shared_memory_per_block_optin)
+
+    return {
+        "get_current_device": cuda.current_device,
+        "get_max_dynamic_shared_memory": get_max_dynamic_shared_memory,
+        "device_synchronize": cuda.synchronize,
+    }
+
+
 def _testing() -> dict[str, Any]:
     def main() -> None:
         sys.exit(importlib.import_module("pytest").main([sys._getframe(1).f_code.co_filename, *sys.argv[1:]]))
@@ -94,6 +107,7 @@ _CONTENTS: Contents = {
     "tilelang.math": _math,
     "tilelang.utils": _tensor_utilities,
     "tilelang.utils.tensor": _tensor_utilities,
+    "tilelang.utils.device": _device_utilities,
     "tilelang.testing": _testing,
 }
 

@@ -16,7 +16,7 @@ from bevel.ir.lockstep import Lockstep
 from bevel.ir.nodes import Op, Value
 from bevel.ir.types import Array
 from bevel.targets.gpu.emulator.block import Block, Results
-from bevel.targets.gpu.layouts import Layout, shared_offset
+from bevel.targets.gpu.layouts import Layout, offset_in
 from bevel.targets.gpu.lower.threads import stored_shape
 from bevel.targets.gpu.ops import EACH_THREAD, is_shared
 
@@ -70,7 +70,7 @@ class UnfinishedBlock(Block):
         shape = buffer.shape or (1,)
         if is_shared(buffer):
             data = self.shared.bytes[self[buffer] : self[buffer] + buffer.type.size].view(buffer.dtype.numpy)
-            places = shared_offset(list(np.indices(shape)), shape, buffer.dtype.size).ravel()
+            places = offset_in(buffer, list(np.indices(shape))).ravel()
             return data, places, np.arange(len(places))
         layout, local = Layout.of(buffer.op), np.indices(stored_shape(buffer) or (1,)).reshape(len(shape), -1, 1)
         at = np.array([layout.local_part(k, x) + layout.thread_part(k, self.threads) for k, x in enumerate(local)])

@@ -17,6 +17,7 @@ from bevel.passes.indexing import edge_tests
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.gpu.instructions import FENCE, ON_PAIRS
 from bevel.targets.gpu.layouts import Layout
+from bevel.targets.gpu.lower.matrices import as_matrices
 from bevel.targets.gpu.lower.neighbours import neighbouring_reads
 from bevel.targets.gpu.lower.owners import Owners
 from bevel.targets.gpu.lower.threads import MAX_UNROLLED, Threads, stored_shape
@@ -82,7 +83,9 @@ class _Loop:
         self.by_reciprocal = {op for op in self.body.ops if self._reuses_divisor(op)}
         # A plain division is slow if an element is 0.
         divides = any(op.kind is ops.DIV and op.result.dtype.is_float for op in set(inside) - self.by_reciprocal)
-        ignores_box = only_tiles and is_simple and (self.writes_shared or not divides)
+        ignores_box = (
+            only_tiles and is_simple and (self.writes_shared or not divides) and "keeps_rest" not in loop.attrs
+        )
         self.shape = loop.shape if ignores_box and self.writes_shared else live_shape(t.ranges, loop)
         box = edge_tests(f, loop.box(), whole_box(loop.shape), self.body.params)
         padding = [
@@ -95,10 +98,15 @@ class _Loop:
         self.masks = [test for test in box + padding if test not in self.guards]
         written = [op for op in elements if op.kind is not ops.GET]
         plans = {axis: (self._widths(axis), self._groups(axis, written)) for axis in reversed(range(len(self.shape)))}
+        self.matrices = as_matrices(t, t.accesses.contiguity, loop, self.shape, self.guards)
+        for op, matrices in self.matrices.items():
+            plans[matrices.axis][0][op] = 2 * matrices.count
         self.axis = max(plans, key=lambda k: (sum(plans[k][0].values()), self.held(k) > 1, sum(plans[k][1].values())))
         self.widths = plans[self.axis][0] | plans[self.axis][1]
+        self.matrices = {op: x for op, x in self.matrices.items() if x.axis == self.axis}
         self.fenced = self._fenced(inside)
-        self.neighbours = {op: group for group in neighbouring_reads(self.body, t.ranges) for op in group}
+        groups = (x for x in neighbouring_reads(self.body, t.ranges) if self.matrices.keys().isdisjoint(x))
+        self.neighbours = {op: group for group in groups for op in group}
 
     def _reuses_divisor(self, op: Op) -> bool:
         """Whether a thread divides so many elements by each divisor that its reciprocal pays."""
@@ -158,6 +166,8 @@ class _Loop:
 
     def lower(self) -> None:
         t, width = self.t, max(self.widths.values(), default=1)
+        if "keeps_rest" in self.loop.attrs:  # few threads have work, so the others should take few branches
+            width = max(width, min(self.guarded(self.axis), default=1))
         extents: list[int | Value] = list(self.layout.local_shape(self.shape))
         for axis, (_, hi) in enumerate(self.loop.box()):
             is_long = self.layout.local_extent(axis, self.shape[axis]) > MAX_UNROLLED
@@ -200,7 +210,9 @@ class _Loop:
                 for first in range(0, width, size):
                     self.enter(lanes[first])
                     t.b.loc = op.loc
-                    if op in self.neighbours:
+                    if op in self.matrices:
+                        self.move_matrices(op, lanes[first : first + size])
+                    elif op in self.neighbours:
                         self.read_together(op, lanes[first : first + size])
                     elif size == 1:
                         t.visit_all([op])
@@ -247,6 +259,11 @@ class _Loop:
         for lane in (lane for lane in lanes if op.result not in lane.env):
             (vector,) = self.enter(lane).t.element(group[0], [x.result for x in group])
             lane.env.update({x.result: self.t.b(ops.TAKE, vector, axis=0, index=k) for k, x in enumerate(group)})
+
+    def move_matrices(self, op: Op, lanes: Sequence[_Iteration]) -> None:
+        t, matrices, values = self.t, self.matrices[op], self.across(op.value, lanes) if op.kind is ops.PUT else ()
+        offset = matrices.first_of_row(t, op, self.loop, [t.local[index] for index in self.body.params])
+        self.deal(op, matrices.move(t, op, offset, values), lanes)
 
     def shared_vector(self, op: Op, lanes: Sequence[_Iteration]) -> None:
         self.deal(op, self.t.element(op, self.across(op.value if op.kind is ops.PUT else op.indices[-1], lanes)), lanes)

@@ -14,7 +14,7 @@ from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import I32, I64, DType, Shape, Type, row_major_strides, squeezed
 from bevel.passes.indexing import element_address
 from bevel.targets.gpu.index_maps import index_map
-from bevel.targets.gpu.layouts import Layout, shared_offset
+from bevel.targets.gpu.layouts import Layout, offset_in
 from bevel.targets.gpu.ops import EACH_THREAD, PACK, THREAD_ID, THREAD_VIEW, is_shared
 
 MAX_UNROLLED = 512  # iterations of a nest. Beyond this, a tile lives in local memory and its loops stay loops.
@@ -104,7 +104,7 @@ class Threads(Rewriter):
         if len(indices) != len(buffer.shape):  # one index that counts through the whole buffer
             (whole,), steps = indices, zip(row_major_strides(buffer.shape), buffer.shape)
             indices = [whole.apply(ops.REMU, whole.apply(ops.DIVU, whole, stride), extent) for stride, extent in steps]
-        within: Expr = shared_offset(indices, buffer.shape, buffer.dtype.size) if indices else self.e(0)
+        within: Expr = offset_in(buffer, indices) if indices else self.e(0)
         return (within + self.starts.get(buffer, 0)).value
 
     def index(self, layout: Layout, axis: int, local: Expr) -> Expr:

@@ -29,6 +29,14 @@ def bind_gpu(kernel: Kernel, options: Options) -> Kernel:
     return kernel.with_attrs(shared_room=gpu.shared_bytes(options.resident_blocks), multiprocessors=gpu.multiprocessors)
 
 
+@compiler_pass("legalise", optional=True)
+def bind_matrix_moves(kernel: Kernel, options: Options) -> Kernel:
+    """Let loops in a matmul's layout read shared memory by ldmatrix, and from sm_90 on write it by stmatrix."""
+    if not kernel.body.holds(ops.GEMM):
+        return kernel
+    return kernel.with_attrs(**given(loads_matrices=True, stores_matrices=gpu_named(options.arch).capability >= 90))
+
+
 @compiler_pass("legalise")
 def legalise_gemms(kernel: Kernel, options: Options) -> Kernel:
     """Make each gemm add to its result in place. Without wgmma, eight-bit floats become float16, exactly."""

@@ -18,7 +18,7 @@ from bevel.targets.gpu.lower.loops import lower_loops
 from bevel.targets.gpu.lower.reductions import lower_reductions
 from bevel.targets.gpu.lower.scalars import lower_scalars
 from bevel.targets.gpu.nvidia.arithmetic import bind_atomics, expand_arithmetic, fuse_logistics, split_products
-from bevel.targets.gpu.nvidia.passes import bind_gpu, fix_gemm_layouts, legalise_gemms, lower_gemms
+from bevel.targets.gpu.nvidia.passes import bind_gpu, bind_matrix_moves, fix_gemm_layouts, legalise_gemms, lower_gemms
 from bevel.targets.gpu.nvidia.sm90.barriers import insert_barriers
 from bevel.targets.gpu.nvidia.sm90.bulk_copies import plan_bulk_copies
 from bevel.targets.gpu.nvidia.sm90.clusters import multicast_in_clusters
@@ -36,6 +36,8 @@ from bevel.targets.gpu.passes.orientation import orient_tiles
 from bevel.targets.gpu.passes.pipeline_injection import inject_pipelines
 from bevel.targets.gpu.passes.pipelining import isolate_loads, plan_pipelines
 from bevel.targets.gpu.passes.prefetching import prefetch_loads
+from bevel.targets.gpu.passes.program_order import start_programs_along_rows
+from bevel.targets.gpu.passes.realignment import realign_rows
 from bevel.targets.gpu.passes.repeated_loads import load_runs_once
 from bevel.targets.gpu.passes.shared_memory import plan_shared_memory, reuse_shared_memory
 from bevel.targets.gpu.passes.steering_loads import forward_steering_loads
@@ -52,13 +54,16 @@ PIPELINE: tuple[Pass, ...] = (
     fuse_logistics,
     narrow_live_lanes,
     skip_masked_rows,
+    start_programs_along_rows,
     bufferize,
     raise_copies,
     load_runs_once,
     orient_tiles,
     bind_gpu,
     bind_atomics,
+    bind_matrix_moves,
     choose_threads,
+    realign_rows,
     swap_operands,
     choose_wgmma,
     cut_warps,

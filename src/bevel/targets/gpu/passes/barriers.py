@@ -15,6 +15,7 @@ from bevel.ir.builder import Builder
 from bevel.ir.nodes import Kernel, Op, Region, Value
 from bevel.ir.rewrite import Rewriter
 from bevel.passes.runner import Options
+from bevel.targets.gpu.instructions import STMATRIX
 from bevel.targets.gpu.ops import COPY_ASYNC, EACH_THREAD, WAIT, is_shared
 from bevel.targets.gpu.passes.shared_memory import check_room
 
@@ -28,7 +29,8 @@ class _Use(enum.Enum):
     ISSUE = enum.auto()  # an asynchronous copy starts; it counts as a write at the wait
 
 
-_SHARED_USES = {COPY_ASYNC: _Use.ISSUE, ops.PUT: _Use.WRITE}
+_STORES = ops.PUT, STMATRIX
+_SHARED_USES = {COPY_ASYNC: _Use.ISSUE} | dict.fromkeys(_STORES, _Use.WRITE)
 
 
 class Touch(NamedTuple):
@@ -82,7 +84,7 @@ class BarrierInserter(Rewriter):
         self.used, self.top_level = use_counts(kernel.body), set(_statements(kernel.body))
         self._units: dict[Op, list[Pending]] = {}
         early = (op for op in kernel.body.walk() if "runs_ahead" in op.attrs)
-        self.ahead = {x for op in early for x in with_nested(op) if x.kind is ops.PUT and is_shared(x.buffer)}
+        self.ahead = {x for op in early for x in with_nested(op) if x.kind in _STORES and is_shared(x.buffer)}
         self.landing: dict[Op, Pending] = {}
         for loop in kernel.body.walk():
             for wait in (op for region in loop.regions for op in region.ops if op.kind is WAIT):

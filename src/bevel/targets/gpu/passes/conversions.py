@@ -18,13 +18,14 @@ from bevel.ir.nodes import Kernel, Op, Value, const
 from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import I32, Type
 from bevel.passes.runner import Options, compiler_pass
-from bevel.targets.gpu.layouts import Layout
+from bevel.targets.gpu.layouts import Layout, bank_passes
 from bevel.targets.gpu.ops import LAID_OUT_IR
-from bevel.targets.gpu.passes.layout_inference import COMBINING, Inference, is_loop
+from bevel.targets.gpu.passes.layout_inference import COMBINING, Inference, is_loop, loop_shape
 from bevel.targets.gpu.passes.rematerialisation import Rematerialisation
 
 _Version = tuple[Value, Layout | None]  # None is shared memory
 _KEPT_BYTES, _KEPT_OPERAND_BYTES = 64, 128  # of a thread's registers, that a copy may take throughout a loop
+_WORTH_TRANSPOSING = 0.75  # of the passes over the banks
 _KEPT_SHARED_BYTES = 4096  # a larger copy is made again, so that its room is free in between
 
 
@@ -44,6 +45,10 @@ class _Converter(Rewriter):
         super().__init__(kernel)
         self.found, self.remade, self.nesting = found, Rematerialisation(found), RunAhead(kernel)
         self.written = functools.cache(lambda top: {x for op in with_nested(top) for x in ops.buffers_written(op)})
+        engines = (op for op in found.statements if op.attrs.keys() & {"asynchronous", "bulk"})
+        self.hardware_swizzled = {
+            ops.allocation_of(x) for op in engines for x in (op.factors if op.kind is ops.GEMM else [op.buffer])
+        }
         self.versions: dict[_Version, Value] = {}  # the copies that are up to date
         self.hoisted: dict[Op, dict[_Version, None]] = defaultdict(dict)  # to be made before a loop
         self.redirected: dict[Op, Value] = {}  # accesses, and the copy that each takes
@@ -90,18 +95,23 @@ class _Converter(Rewriter):
         is_tile = like.type.scope == "local"  # outside the box that fills it, it is undefined and may be written
         scope = ("shared" if layout is None else "registers") + "_tile" * is_tile
         attrs = given(dtype=like.dtype, shape=like.shape, scope=scope, layout=layout and layout.threads)
+        if layout is None and like.dtype.size == 4 and self.found.operands:
+            attrs |= given(by_sectors=ops.allocation_of(like) not in self.hardware_swizzled)
         (buffer,) = self.b.emit(ops.ALLOC, (), attrs)
         buffer.name = name
         return buffer
 
-    def move(self, source: Value, target: Value, layout: Layout) -> Value:
-        b, walked = self.b, walked_axes(source.shape)
+    def move(self, source: Value, target: Value, layout: Layout, transposed: Value | None = None) -> Value:
+        """The layout is that of the tile, which one of the two buffers may hold `transposed`."""
+        b, shape = self.b, (target if transposed is source else source).shape
+        walked = walked_axes(shape)
 
         def body(*indices: Value) -> None:
-            at = [dict(zip(walked, indices)).get(axis) or const(0) for axis in range(len(source.shape))]
-            b.put(target, at, b.get(source, at))
+            at = [dict(zip(walked, indices)).get(axis) or const(0) for axis in range(len(shape))]
+            origin, place = (at[::-1] if x is transposed else at for x in (source, target))
+            b.put(target, place, b.get(source, origin))
 
-        attrs = {"shape": tuple(source.shape[axis] for axis in walked), "layout": layout.projected(walked).threads}
+        attrs = {"shape": tuple(shape[axis] for axis in walked), "layout": layout.projected(walked).threads}
         b.emit(ops.PARALLEL, (), attrs, regions=[b.region([Type(I32)] * len(walked), body, is_loop=True)])
         return target
 
@@ -122,7 +132,24 @@ class _Converter(Rewriter):
         return found
 
     def in_registers(self, old: Value, layout: Layout) -> Value:
-        return self.version(old, layout) or self.move(self.in_shared(old), self.alloc(old, layout), layout)
+        found = self.version(old, layout) or self.by_columns(old, layout)
+        return found or self.move(self.in_shared(old), self.alloc(old, layout), layout)
+
+    def by_columns(self, old: Value, layout: Layout) -> Value | None:
+        """Converts a matrix through a buffer that holds its transpose, if that spares the banks enough."""
+        own = self.found.chosen.get(old)
+        if own is None or len(old.shape) != 2 or 1 in old.shape or self.version(old, None):
+            return None
+        moves = (own, "stores_matrices" in self.kernel.attrs), (layout, "loads_matrices" in self.kernel.attrs)
+        plain, turned = (
+            sum(bank_passes(x.projected(axes), [old.shape[k] for k in axes], old.dtype.size, may) for x, may in moves)
+            for axes in ((0, 1), (1, 0))
+        )
+        if turned > _WORTH_TRANSPOSING * plain:
+            return None
+        staged = self.b.alloc(old.dtype, old.shape[::-1], "shared_tile")
+        staged.name = f"{old.name or 'tile'}_converted"
+        return self.move(self.move(self[old], staged, own, staged), self.alloc(old, layout), layout, staged)
 
     def deliver(self, result: Value, layout: Layout, old: Value) -> None:
         if result is self[old]:
@@ -167,7 +194,11 @@ class _Converter(Rewriter):
             if buffer in outputs or buffer not in self.found.chosen or ops.buffers_written(access):
                 self.redirected[access] = outputs.get(buffer) or self[buffer]
             else:
-                self.redirected[access] = (walk and self.version(buffer, walk.project(layout))) or staged(buffer)
+                wanted = walk and walk.project(layout)
+                found = wanted and self.version(buffer, wanted)
+                if not found and walk and wanted and not walk.fixed and loop_shape(op) == buffer.shape:
+                    found = self.by_columns(buffer, wanted)
+                self.redirected[access] = found or staged(buffer)
         return self.redirect(op, {**op.attrs, "layout": layout.threads} if is_loop(op) else op.attrs)
 
     def redirect(self, op: Op, attrs: Mapping[str, Any]) -> Sequence[Value]:

@@ -15,9 +15,10 @@ from bevel.ir.rewrite import Rewriter
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.gpu.machine import MAX_ACCUMULATORS, VECTOR_BYTES
 from bevel.targets.gpu.passes.loop_slices import LoopBody, Slicer, has_iteration
-from bevel.targets.gpu.passes.pipelining import wants_loads_early
+from bevel.targets.gpu.passes.pipelining import iterations, wants_loads_early
 
 _MOST_REGISTERS = 64  # of one thread, for all the prefetched tiles of a loop
+_FEW_REGISTERS = 12  # in a loop without matmuls, whose occupancy is worth more
 _WORD = 4  # bytes
 
 
@@ -27,12 +28,18 @@ def prefetch_loads(kernel: Kernel, options: Options) -> Kernel:
 
     So an index runs one iteration further ahead than the data that it addresses.
     """
-    loops = [op for op in kernel.body.walk() if op.kind is ops.FOR and wants_loads_early(op)]
+    loops = [op for op in kernel.body.walk() if op.kind is ops.FOR and (wants_loads_early(op) or _is_serial(op))]
     if not loops:
         return kernel
     accesses, bodies = Accesses(kernel), [LoopBody(kernel, loop, options) for loop in loops]
     found = {body.loop: (body, loads) for body in bodies if (loads := _chosen(kernel, body, accesses))}
     return _Prefetcher(kernel, found).run() if found else kernel
+
+
+def _is_serial(loop: Op) -> bool:
+    """Whether each iteration reduces what it has loaded, as in a recurrence. Nothing else then hides the wait."""
+    is_innermost = not loop.body.holds(ops.FOR, ops.WHILE)
+    return is_innermost and iterations(loop) > 1 and loop.body.holds(ops.REDUCE_INTO, ops.SCAN_INTO)
 
 
 def _chosen(kernel: Kernel, body: LoopBody, accesses: Accesses) -> list[Op]:
@@ -41,6 +48,8 @@ def _chosen(kernel: Kernel, body: LoopBody, accesses: Accesses) -> list[Op]:
         return []  # the registers would be held through the whole inner loop
     accumulators = sum(math.prod(op.shape) for op in inside if op.kind is ops.GEMM) // threads
     room, chosen = min(max(MAX_ACCUMULATORS - accumulators // 2, _WORD), _MOST_REGISTERS), []
+    if not wants_loads_early(body.loop):
+        room = _FEW_REGISTERS
     for op in sorted(
         (op for op in body.paths if _can_start_early(op, body, accesses)), key=lambda x: math.prod(x.shape)
     ):
@@ -64,6 +73,22 @@ def _can_start_early(op: Op, body: LoopBody, accesses: Accesses) -> bool:
     access = accesses.of(op)
     is_whole = access.size >= _WORD or all(access.vector_width(axis, VECTOR_BYTES) == 1 for axis in access.axes)
     return is_whole and op.buffer.op in body.paths and body.writers[op.buffer] == [op]
+
+
+def _last_user(loop: Op, scalar: Value) -> Op | None:
+    """A load after it can take the same register. Any earlier, and a move at the iteration's end would wait for it.
+
+    None if the uses lie so far apart that such a load would come too late for the first.
+    """
+    tops, users = loop.body.ops, [op for op in loop.body.ops if any(scalar in x.operands for x in with_nested(op))]
+    is_yielded = any(scalar in region.yields for region in loop.body.walk_regions())
+    if not users or is_yielded or not any(op.kind is ops.GEMM for op in loop.body.walk()):
+        return None
+    between = tops[tops.index(users[0]) : tops.index(users[-1])]
+    gemms, passed = (
+        sum(x.kind is ops.GEMM for op in sequence for x in with_nested(op)) for sequence in (tops, between)
+    )
+    return users[-1] if passed < gemms else None
 
 
 class _Prefetcher(Rewriter):
@@ -99,6 +124,8 @@ class _Prefetcher(Rewriter):
                 users = [x for x in loop.body.walk() if op.buffer in x.args]
             after[next(top for top in loop.body.ops if users[-1] in with_nested(top))].append(op)
 
+        reloaded = {op: _last_user(loop, op.result) for op in scalars}
+
         def load_tiles(tiles: list[Op], counter: Expr, later: int) -> None:
             slicer = _Marker(self, body, body.slice_of(tiles))
             slicer.outside, values = outside, {**registers, loop.counter: (counter + step * later).value}
@@ -116,12 +143,13 @@ class _Prefetcher(Rewriter):
         def iteration(counter: Value, *carried: Value) -> list[Value]:
             self.env.update(zip(loop.body.params, [counter, *carried]))
             self.ready.update({op: [value] for op, value in zip(scalars, carried[len(loop.carried) :])})
-            following = [load_scalar(op, Expr(b, counter), 1) for op in scalars]
+            following = {op: load_scalar(op, Expr(b, counter), 1) for op in scalars if reloaded[op] is None}
             for top in loop.body.ops:
                 self.visit_all([top])
+                following |= {op: load_scalar(op, Expr(b, counter), 1) for op in scalars if reloaded[op] is top}
                 if top in after:
                     load_tiles(after[top], Expr(b, counter), 1)
-            return [*self.each(loop.body.yields), *following]
+            return [*self.each(loop.body.yields), *map(following.__getitem__, scalars)]
 
         if after:
             load_tiles([op for tiles in after.values() for op in tiles], start, 0)

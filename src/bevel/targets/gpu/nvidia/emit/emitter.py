@@ -15,7 +15,7 @@ from bevel.passes.runner import Options
 from bevel.targets.cpp.scalars import type_name
 from bevel.targets.cpp.statements import Printer, identifier
 from bevel.targets.gpu.instructions import ON_PAIRS
-from bevel.targets.gpu.machine import REGISTERS
+from bevel.targets.gpu.machine import REGISTERS, WARP
 from bevel.targets.gpu.nvidia import inline_ptx
 from bevel.targets.gpu.nvidia.driver import driver_api
 from bevel.targets.gpu.nvidia.emit import instructions, pairs, reports, sm90
@@ -245,6 +245,9 @@ class _Emitter(Printer):
     def on_ldmatrix(self, op: Op, args: list[str]) -> None:
         self.say(instructions.ldmatrix(op, self.let(op.result), args))
 
+    def on_stmatrix(self, op: Op, args: list[str]) -> None:
+        self.say(instructions.stmatrix(op, args))
+
     def on_mma(self, op: Op, args: list[str]) -> None:
         is_double = op.lhs.dtype is F64
         self.say(instructions.mma_on_doubles(op, args, self.capability) if is_double else instructions.mma(op, args))
@@ -258,7 +261,8 @@ class _Emitter(Printer):
         def produce() -> None:
             if shares_registers:
                 self.say(sm90.GIVE_REGISTERS)
-            self.block(f"if (threadIdx.x == {threads})", lambda: self.region(op.regions[0]))
+            self.helpers[sm90.ELECT] = None
+            self.block(f"if (is_elected_in({threads // WARP}))", lambda: self.region(op.regions[0]))
 
         def consume() -> None:
             if shares_registers:

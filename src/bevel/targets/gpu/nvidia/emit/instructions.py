@@ -60,6 +60,14 @@ def ldmatrix(op: Op, result: str, args: Sequence[str]) -> str:
     return volatile(instruction, f'"r"(shared_address({args[0]} + {args[1]}))', outputs)
 
 
+def stmatrix(op: Op, args: Sequence[str]) -> str:
+    (buffer, words, offset), count, form = args, op.attrs["count"], ".trans" * ("transposed" in op.attrs)
+    inputs = [f'"r"(shared_address({buffer} + {offset}))', *(f'"r"({words}.w[{k}])' for k in range(count))]
+    return volatile(
+        f"stmatrix.sync.aligned.m8n8.x{count}{form}.shared.b16 [%0], {numbered(1, count)};", ", ".join(inputs)
+    )
+
+
 def copy_async(op: Op, args: Sequence[str]) -> str:
     size = op.args[0].dtype.size
     whole = op.attrs["lanes"] * size

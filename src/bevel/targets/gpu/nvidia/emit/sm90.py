@@ -32,6 +32,14 @@ _TYPES = {F16: "f16", BF16: "bf16", F32: "tf32", I8: "s8", F8E4M3: "e4m3", F8E5M
 GIVE_REGISTERS, TAKE_REGISTERS = (
     volatile(f"setmaxnreg.{x}.sync.aligned.u32 {n};") for x, n in (("dec", 40), ("inc", 232))
 )
+# One thread of a warp. ptxas knows that no other follows it, and so wraps no bulk copy in a loop over the lanes.
+ELECT = """INLINE bool is_elected_in(u32 warp) {
+  if (__shfl_sync(~0u, threadIdx.x / 32, 0) != warp) return false;
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+"""
 PUBLISH_BARRIERS = volatile("fence.mbarrier_init.release.cluster;")
 MEET_PARTNER = volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;")
 

@@ -8,10 +8,11 @@ from bevel.ir import ops
 from bevel.ir.expr import Expr
 from bevel.ir.nodes import FALSE, Const, Op, Value
 from bevel.ir.types import BF16, F16, F32, F64, I8, I32, Shape
+from bevel.targets.gpu.instructions import LDMATRIX
 from bevel.targets.gpu.layouts import LANE_BITS, Bit, Layout, bits_for
 from bevel.targets.gpu.lower.threads import Threads
 from bevel.targets.gpu.machine import MMA_DEPTH_BYTES, VECTOR_BYTES, WARP
-from bevel.targets.gpu.nvidia.sm80.ops import LDMATRIX, MMA
+from bevel.targets.gpu.nvidia.sm80.ops import MMA
 from bevel.targets.gpu.ops import PACK, is_shared
 
 # An operand of mma.sync is a few matrices of 8 rows by 16 bytes along k. Each pair is (block of rows, block along k).
@@ -43,7 +44,8 @@ def accumulator_layout(shape: Shape, threads: int, whole_rows: bool) -> Layout:
 
 def lhs_layout(gemm: Op, accumulator: Layout) -> tuple[Bit, ...] | None:
     """In which the left operand can come straight from registers: each warp has whole rows."""
-    if not uses_mma(gemm) or gemm.lhs.dtype.size != 2 or "transpose_a" in gemm.attrs or gemm.lhs is gemm.rhs:
+    sizes = (2,) if "wgmma" in gemm.attrs else (2, 4)
+    if not uses_mma(gemm) or gemm.lhs.dtype.size not in sizes or "transpose_a" in gemm.attrs or gemm.lhs is gemm.rhs:
         return None
     return tuple(() if k >= LANE_BITS and bit[:1] == (1,) else bit for k, bit in enumerate(accumulator.threads))
 
@@ -54,6 +56,8 @@ def lower_mma(t: Threads, op: Op) -> None:
     chunk = VECTOR_BYTES // left.dtype.size
     blocks = _RIGHT if out.shape[1] % 16 == 0 else _RIGHT[:2]
 
+    fetch = _fragment if is_shared(left) or left.dtype.size == 2 else _fragment_by_pairs
+
     def first(axis: int, local: int) -> Expr:
         """The warp's first row or column for this local index."""
         start: Expr = layout.thread_part(axis, t.thread & -WARP) + layout.local_part(axis, local)
@@ -62,14 +66,15 @@ def lower_mma(t: Threads, op: Op) -> None:
     def left_operand(row: int, k: Expr) -> Value:
         if is_shared(left):
             return _fragment(t, left, "transpose_a" not in op.attrs, first(0, row), k, _LEFT)
-        places = ([t.e(row + down), (k >> 2) + (2 * along + pair)] for down, along in _LEFT for pair in (0, 1))
+        each = 4 // left.dtype.size
+        places = ([t.e(row + down), (k >> 2) + (each * along + x)] for down, along in _LEFT for x in range(each))
         return b(PACK, *(b.get(t.view(left), [t.register(left, place)]) for place in places))
 
     def multiply(rows: int, columns: int) -> None:
         def step(k: Expr) -> None:
             lefts = {row: left_operand(row, k) for row in range(0, rows, 2)}
             for column in range(0, columns, len(blocks)):
-                pair = _fragment(t, right, "transpose_b" in op.attrs, first(1, column), k, blocks)
+                pair = fetch(t, right, "transpose_b" in op.attrs, first(1, column), k, blocks)
                 for (row, fragment), part in itertools.product(lefts.items(), range(len(blocks) // 2)):
                     upper, lower = (t.register(out, [t.e(row + down), t.e(column + 2 * part)]) for down in (0, 1))
                     b.emit(MMA, [t.view(out), upper, lower, fragment, pair], {"part": part})
@@ -112,3 +117,20 @@ def _fragment(
         for element in range(4 // size)
     )
     return b(PACK, *(b.get(t.view(buffer), [t.offset(buffer, place)]) for place in places))
+
+
+def _fragment_by_pairs(
+    t: Threads, buffer: Value, k_is_last: bool, outer: Expr, k: Expr, blocks: tuple[tuple[int, int], ...]
+) -> Value:
+    """In tf32, thread c multiplies at the depths c and c + 4, but of an accumulator it holds the columns 2c and 2c + 1.
+
+    The order of a sum is free, so the left operand stays where it is, and the right one is read to match.
+    """
+    b, depth, words = t.b, k + (t.thread & 3) * 2, []
+    for column in (outer + down * 8 + (t.thread >> 2 & 7) for down, along in blocks if not along):
+        if k_is_last:
+            pair = b.get(t.view(buffer), [t.offset(buffer, [column, depth])], (2,))
+            words += [b(ops.TAKE, pair, axis=0, index=index) for index in (0, 1)]
+        else:
+            words += [b.get(t.view(buffer), [t.offset(buffer, [depth + step, column])]) for step in (0, 1)]
+    return b(PACK, *words)

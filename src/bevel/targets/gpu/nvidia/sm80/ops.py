@@ -1,16 +1,10 @@
-"""The warp-wide matrix instructions of sm_80."""
+"""The warp-wide matmul of sm_80."""
 
 from __future__ import annotations
 
 from bevel.ir.nodes import Effect, Op
-from bevel.ir.ops.rules import Flag, declare_lowered, expect, expect_fit, operands
+from bevel.ir.ops.rules import declare_lowered, expect, expect_fit, operands
 from bevel.ir.types import I32, Type
-
-
-def _infer_ldmatrix(op: Op) -> list[Type]:
-    buffer, offset = operands(op, 2)
-    expect(op.attrs["count"] in (2, 4) and offset.dtype is I32, "it loads two or four matrices")
-    return [Type(buffer.dtype, (4 * op.attrs["count"] // buffer.dtype.size,))]
 
 
 def _infer_mma(op: Op) -> list[Type]:
@@ -21,9 +15,6 @@ def _infer_mma(op: Op) -> list[Type]:
     return []
 
 
-LDMATRIX = declare_lowered(
-    "ldmatrix", _infer_ldmatrix, Effect.READS_BUFFER, attrs={"count": int, "transposed": Flag}, operands="buffer"
-)
 # mma.sync on 16 rows and 8 columns. It adds to two registers from each index of the buffer on.
 MMA = declare_lowered(
     "mma",

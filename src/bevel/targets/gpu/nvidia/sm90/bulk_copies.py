@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 
 from bevel.analysis.accesses import Accesses
@@ -28,11 +29,16 @@ from bevel.targets.gpu.layouts import LINE
 from bevel.targets.gpu.machine import VECTOR_BYTES
 from bevel.targets.gpu.nvidia.machine import WARP_GROUP
 from bevel.targets.gpu.nvidia.sm90 import tensor_maps
-from bevel.targets.gpu.ops import sees_threads
+from bevel.targets.gpu.ops import combines_rows, sees_threads
+from bevel.targets.gpu.passes.occupancy import fills_the_gpu, may_fill_the_gpu
 
 FITS_MAPS = "fits-tensor-maps"
 _ENOUGH_STAGES = 4
 _MOST_LEFT = 0.5  # of the bytes that a producer would copy
+FEW_ACCUMULATORS = 64  # of a thread; with so many, two blocks of two warp groups fit in the registers
+_SECOND_BLOCK = (
+    "the threads make an operand, which a second block hides better, and a producer would take its registers"
+)
 SPARE_BYTES = 2048  # of shared memory, for barriers and for reductions across warps
 
 
@@ -45,7 +51,9 @@ def plan_bulk_copies(kernel: Kernel, options: Options) -> Kernel:
     if not any("wgmma" in op.attrs for op in kernel.body.walk()):
         return kernel
     plan = BulkPlan(kernel, options)
-    return _Marker(plan).run() if plan.loads else kernel
+    if plan.loads or plan.obstacle == _SECOND_BLOCK:
+        return _Marker(plan).run()
+    return kernel
 
 
 class BulkPlan(RunAhead):
@@ -70,8 +78,9 @@ class BulkPlan(RunAhead):
         self.loads = [op for op in feeding if not obstacles[op] and (op in self.repeated or op.args[0] in operands)]
         self.refusals = {op: why for op in needed if (why := obstacles[op])}
         served = [op for op in self.loads if op in self.repeated and op.buffer in feeds]
-        if served and (why := self._kernel_obstacle()):
-            self.refusals = dict.fromkeys(needed, why) | self.refusals
+        self.obstacle = self._kernel_obstacle() if served else None
+        if self.obstacle:
+            self.refusals = dict.fromkeys(needed, self.obstacle) | self.refusals
             served = []
         self.loads = self.loads if served else []
         self.stores = [op for op in everything if self.loads and op.kind is ops.COPY_OUT and self._may_store(op)][-1:]
@@ -155,7 +164,17 @@ class BulkPlan(RunAhead):
         results = [op.args[0].type.size for op in self.kernel.body.walk() if op.kind is ops.COPY_OUT]
         if self._stages(max((size for size in results if size <= self.room // 3), default=0)) < 2:
             return "two stages do not fit in shared memory beside the result"
-        return "this launch does not fit tensor maps" if FITS_MAPS in self.options.refuted else None
+        if FITS_MAPS in self.options.refuted:
+            return "this launch does not fit tensor maps"
+        return _SECOND_BLOCK if self._wants_second_block() else None
+
+    def _wants_second_block(self) -> bool:
+        """Whether two warp groups make an operand between their matmuls, with few enough registers to be four."""
+        threads, loaded = self.kernel.attrs["threads"], {op.buffer for op in self.loads}
+        if len(self.gemms) > 1 or combines_rows(self.kernel.body.walk()) or loaded.issuperset(self.gemms[0].factors):
+            return False
+        is_small = math.prod(self.gemms[0].shape) <= FEW_ACCUMULATORS * threads
+        return threads > WARP_GROUP and is_small and may_fill_the_gpu(self.kernel, self.options)
 
     def _stages(self, reserved: int) -> int:
         """How many would fit. Sibling loops, such as a body and its edge, share theirs."""
@@ -201,7 +220,8 @@ class _Marker(Rewriter):
     def __init__(self, plan: BulkPlan) -> None:
         super().__init__(plan.kernel)
         self.plan, f = plan, Builder()
-        for one, other in plan.assumed_apart():
+        self.requirements = {} if plan.loads else fills_the_gpu(plan.kernel)
+        for one, other in plan.assumed_apart() if plan.loads else ():
             self.requirements[do_not_overlap(f, one, other)] = NO_OVERLAP
         for copy in plan.loads + plan.stores:
             (start, end), stride = storage(f, plan.root(copy)), Expr(f, copy.many("strides")[0])

@@ -6,10 +6,11 @@ partner's coordinates beside its own, and where they are equal, each sends half 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from bevel.analysis.footprints import Footprints, with_nested
-from bevel.analysis.ranges import counted_loop
+from bevel.analysis.ranges import Ranges, counted_loop
 from bevel.ir import ops
 from bevel.ir.expr import Expr
 from bevel.ir.nodes import Kernel, Op, Value
@@ -17,6 +18,9 @@ from bevel.ir.rewrite import Rewriter, reachable, rewrite
 from bevel.passes.programs import program_loop
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.gpu.nvidia.sm90.bulk_copies import has_bulk_load
+
+_LONG_ITERATION = 128 * 256 * 128  # rows, columns and bytes of depth: about 1,000 cycles of the tensor cores
+_SECTOR = 32  # bytes
 
 
 @compiler_pass("pipeline", optional=True)
@@ -26,7 +30,7 @@ def multicast_in_clusters(kernel: Kernel, options: Options) -> Kernel:
     With an odd number of programs, both blocks run the last one. So the kernel must not read what it writes.
     """
     loop = program_loop(kernel)
-    if loop is None or not _may_pair(kernel, loop):
+    if loop is None or not (_may_pair(kernel, loop) and _gains(kernel, loop)):
         return kernel
 
     def pair(r: Rewriter, op: Op) -> Sequence[Value] | None:
@@ -47,6 +51,22 @@ def _may_pair(kernel: Kernel, loop: Op) -> bool:
         and touched.loads.isdisjoint({None, *touched.stores})
         and all(op.kind is ops.FOR or (op.kind is ops.COPY_IN and _follow_from_counters(op)) for op in holders)
     )
+
+
+def _gains(kernel: Kernel, loop: Op) -> bool:
+    """Working out the partner's coordinates doubles a producer's work, which only a long iteration hides.
+
+    Rows that straddle sectors cost TMA still more, so to halve those always pays.
+    """
+    inside, ranges = list(loop.body.walk()), Ranges(kernel)
+    work = sum(math.prod(op.shape) * ops.inner_extent(op) * op.lhs.dtype.size for op in inside if op.kind is ops.GEMM)
+    loads = (op for op in inside if not op.regions and has_bulk_load(op))
+    return work >= _LONG_ITERATION or any(_straddles_sectors(ranges, op) for op in loads)
+
+
+def _straddles_sectors(ranges: Ranges, copy: Op) -> bool:
+    """A launch tells multiples only up to 16 elements."""
+    return ranges[copy.many("strides")[0]].multiple < min(_SECTOR // copy.buffer.dtype.size, 16)
 
 
 def _follow_from_counters(copy: Op) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 
 from bevel.ir.nodes import Kernel, Op, Value
 from bevel.ir.types import F32, I8, Array
-from bevel.targets.gpu.emulator.block import Results
+from bevel.targets.gpu.emulator.block import Results, as_bytes
 from bevel.targets.gpu.emulator.shared_memory import SEVERAL, objection
 from bevel.targets.gpu.machine import MMA_DEPTH_BYTES, VECTOR_BYTES, WARP
 from bevel.targets.gpu.nvidia.machine import WARP_GROUP
@@ -110,6 +110,15 @@ class HopperBlock(AmpereBlock):
         starts = self[buffer] + along + size * self.mine(offset)[::WARP_GROUP].astype(np.int64)
         addresses = starts[:, None, None] + (down if is_transposed else row * panel + k * size)
         return _swizzled(addresses, panel).reshape(-1, 1) + np.arange(size)
+
+    def on_stmatrix(self, op: Op) -> None:
+        """The reverse of ldmatrix."""
+        self.together(op, WARP)
+        count, words = op.attrs["count"], as_bytes(self.mine(op.args[1])).view(np.uint16)
+        places = self.places(op, op.args[2], 16 // op.buffer.dtype.size)[self.active % WARP < 8 * count]
+        matrices = words.reshape(-1, WARP, count, 2).swapaxes(1, 2).reshape(-1, count, 8, 8)
+        rows = (matrices.swapaxes(2, 3) if "transposed" in op.attrs else matrices).reshape(-1, 8)
+        self.shared.write(op, places, np.full(len(places), SEVERAL), as_bytes(rows))
 
     def on_wgmma(self, op: Op) -> None:
         self.together(op, WARP_GROUP)

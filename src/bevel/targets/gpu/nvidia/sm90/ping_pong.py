@@ -36,12 +36,9 @@ def _holds(top: Op, *kinds: OpDef) -> bool:
 
 
 def _stretch(body: Sequence[Op]) -> Sequence[Op]:
-    """From the first statement after a wait to the next matmul, which may be the next iteration's first."""
+    """From the first statement after a wait to the next matmul."""
     waits = [k for k, op in enumerate(body) if op.kind is WGMMA_WAIT]
     waited = waits[0] if waits else len(body)
-    from_registers = any(x.kind is WGMMA and "left" not in x.attrs for op in body for x in with_nested(op))
-    if from_registers and waits and not any(_holds(op, WGMMA) for op in body[waited:]):
-        waited = -1  # the iteration starts by making its left operand
     statements = [k for k, op in enumerate(body) if k > waited and op.kind is EACH_THREAD]
     matmuls = [k for k in statements if _holds(body[k], WGMMA)]
     if not matmuls or matmuls[0] == statements[0]:

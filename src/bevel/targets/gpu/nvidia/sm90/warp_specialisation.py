@@ -27,7 +27,7 @@ from bevel.targets.gpu.layouts import bits_for, blocked
 from bevel.targets.gpu.lower.reductions import scratch_bytes
 from bevel.targets.gpu.machine import VECTOR_BYTES, WARP
 from bevel.targets.gpu.nvidia.machine import WARP_GROUP
-from bevel.targets.gpu.nvidia.sm90.bulk_copies import SPARE_BYTES, has_bulk_load
+from bevel.targets.gpu.nvidia.sm90.bulk_copies import FEW_ACCUMULATORS, SPARE_BYTES, has_bulk_load
 from bevel.targets.gpu.nvidia.sm90.instructions import Maps
 from bevel.targets.gpu.nvidia.sm90.ops import (
     BULK_WAIT,
@@ -43,7 +43,7 @@ from bevel.targets.gpu.passes.occupancy import best_stages, fills_the_gpu, may_f
 from bevel.targets.gpu.passes.pipelining import DEFAULT_STAGES
 from bevel.targets.gpu.passes.shared_memory import ring_room, shared_plan, shared_resources
 
-_ENOUGH_STAGES, _MAX_STAGES, _FEW_ACCUMULATORS = 4, 6, 64
+_ENOUGH_STAGES, _MAX_STAGES = 4, 6
 _BARRIER_BYTES = 256
 
 
@@ -80,7 +80,7 @@ def specialise_warps(kernel: Kernel, options: Options) -> Kernel:
     accumulators = max(sum(math.prod(op.shape) for op in region.ops if op.kind is ops.GEMM) for region in regions)
     reduces = combines_rows(kernel.body.walk())
     # Two groups with many accumulators need the producer's registers, and only a whole group can give its own away.
-    is_alone = threads > WARP_GROUP and accumulators * (1 + reduces) > _FEW_ACCUMULATORS * threads
+    is_alone = threads > WARP_GROUP and accumulators * (1 + reduces) > FEW_ACCUMULATORS * threads
     channels = _Channels(kernel)
     is_cut = channels.choose_stages(not is_alone and may_fill_the_gpu(kernel, options))
     specialiser = _Specialiser(kernel, channels)
