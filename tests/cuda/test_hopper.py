@@ -84,7 +84,7 @@ def test_attention_with_transposed_keys(cuda_target, d, rows):
     [
         (lambda: (numbers(64, 80)[:, :76], numbers(76, 64), None), "fits-tensor-maps"),
         (lambda: (numbers(1, 80).expand(64, 80), numbers(80, 64), None), "fits-tensor-maps"),
-        (lambda: tuple(numbers(192, 64).view(3, 64, 64)), "no-overlap"),
+        (lambda: tuple(numbers(192, 64).view(3, 64, 64)), "no-overlap-0-2"),
     ],
 )
 def test_a_launch_that_does_not_fit_gets_the_other_variant(cuda_target, refuted, make, assumption):

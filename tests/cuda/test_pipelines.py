@@ -12,8 +12,9 @@ import bevel
 import bevel.language as T
 from bevel.driver import launch
 from bevel.errors import OutOfRoom
+from bevel.passes.runner import lower
 from bevel.targets.gpu.nvidia.machine import Gpu
-from bevel.targets.gpu.nvidia.sm90.bulk_copies import BulkPlan
+from bevel.targets.gpu.nvidia.sm90.bulk_copies import BulkPlan, plan_bulk_copies
 from bevel.targets.gpu.nvidia.target import TARGET
 from bevel.targets.gpu.passes.pipelining import isolate_loads
 from bevel.tools.trace.kernel_trace import Trace
@@ -252,7 +253,7 @@ def described(a, b, c, K, back, MAKES: tl.constexpr):
 
 @pytest.mark.parametrize(("makes", "back", "padding"), [(True, 0, "zero"), (False, -8, "zero"), (False, 0, "nan")])
 def test_descriptors_get_bulk_copies_unless_the_launch_needs_their_edges(ran, monkeypatch, makes, back, padding):
-    monkeypatch.setattr(BulkPlan, "_wants_second_block", lambda plan: False)
+    monkeypatch.setattr(BulkPlan, "_wants_more_blocks", lambda plan: False)
     a, b, c = numbers(200, 208), numbers(208, 64), torch.zeros(256, 64)
     left = a if makes else TensorDescriptor(a, a.shape, a.stride(), [128, 64], padding)
     after = ran(lambda: described[(2,)](left, TensorDescriptor.from_tensor(b, [64, 64]), c, 208, back, makes))
@@ -425,3 +426,72 @@ def test_an_overflow_reports_what_one_stage_needs(monkeypatch):
     with pytest.raises(OutOfRoom, match="needs 172,032 bytes") as caught:
         stages(lambda: beside_a_kept_tile(1024)(*args), monkeypatch, "sm_80")
     assert type(caught.value) is OutOfRoom  # the kernel cache stores its fields
+
+
+@triton.jit
+def from_a_table(a, b, c, starts):
+    i, row, acc = tl.arange(0, 64), tl.load(starts + tl.program_id(0)), tl.zeros((64, 64), tl.float32)
+    for k in range(0, 192, 64):
+        acc = tl.dot(a.load((row, k)), tl.load(b + (k + i)[:, None] * 64 + i), acc)
+    tl.store(c + (tl.program_id(0) * 64 + i)[:, None] * 64 + i, acc)
+
+
+@pytest.mark.parametrize("rows", [100, 24])
+def test_a_loaded_offset_may_reach_past_either_end_of_a_descriptor(ran, rows):
+    a, b, starts, c = numbers(rows, 192), numbers(192, 64), [-70, -9, 0, 5, rows - 3], torch.ones(5, 64, 64)
+    after = ran(lambda: from_a_table[(5,)](TensorDescriptor.from_tensor(a, [64, 64]), b, c, torch.tensor(starts).int()))
+    padded = torch.nn.functional.pad(a.float() @ b.float(), (0, 0, 70, 64))
+    assert torch.equal(c, torch.stack([padded[70 + start :][:64] for start in starts]))
+    assert all("bulk" in op.attrs for op in in_loops(after["plan_bulk_copies"], "copy_in"))
+
+
+def test_an_output_over_one_input_leaves_the_others_their_bulk_copies(cuda_target, monkeypatch):
+    @triton.jit
+    def kernel(q, keys, out):
+        at, acc = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+        query = tl.load(q + at)
+        for k in range(3):
+            acc = tl.dot(query, tl.load(keys + k * 4096 + at), acc)
+        tl.store(out + at, acc.to(tl.float16))
+
+    monkeypatch.setattr(launch, "observers", [(attempts := []).append])
+    q, keys = numbers(64, 64), numbers(192, 64)
+    want = q.float() @ keys.view(3, 64, 64).sum(0).float()
+    kernel[(1,)](q, keys, q)
+    assert torch.equal(q, want.half())
+    (attempt,), passes = attempts, TARGET.pipeline[: TARGET.pipeline.index(plan_bulk_copies) + 1]
+    planned = lower(attempt.source.kernel, passes, attempt.specialised().options)
+    assert {op for op in planned.body.walk() if "bulk" in op.attrs} == in_loops(planned, "copy_in")
+
+
+def test_a_second_counter_of_tiles_is_the_loops_own(ran):
+    @triton.jit
+    def kernel(a, b, c, M, tiles):
+        i, behind = tl.arange(0, 64), tl.program_id(0) - 2
+        for tile in range(tl.program_id(0), tiles, 2):
+            rows, acc = tile * 64 + i, tl.zeros((64, 64), tl.float32)
+            for k in range(0, 128, 64):
+                left = tl.load(a + tl.where(rows < M, rows, 0)[:, None] * 128 + k + i)
+                acc = tl.dot(left, tl.load(b + (k + i)[:, None] * 64 + i), acc)
+            behind += 2
+            tl.store(c + (behind * 64 + i)[:, None] * 64 + i, acc, (behind * 64 + i)[:, None] < M)
+
+    a, b, c = numbers(150, 128), numbers(128, 64), torch.zeros(150, 64)
+    after = ran(lambda: kernel[(2,)](a, b, c, 150, 3))
+    assert torch.equal(c, a.float() @ b.float())
+    assert not ops_named(after["plan_bulk_copies"], "gather_in")
+
+
+@pytest.mark.parametrize(("size", "warps", "stages"), [(128, 8, 2), (64, 4, 1)])
+def test_a_loop_of_one_stage_gets_a_second_if_no_block_must_go(ran, size, warps, stages):
+    @triton.jit
+    def kernel(a, b, c, N: tl.constexpr):
+        i, k, acc = tl.arange(0, N), tl.arange(0, 4096 // N * 2), tl.zeros((N, N), tl.float32)
+        for first in range(0, 256, k.shape[0]):
+            acc = tl.dot(tl.load(a + i[:, None] * 256 + first + k), tl.load(b + (first + k)[:, None] * N + i), acc)
+        tl.store(c + i[:, None] * N + i, acc)
+
+    a, b, c = numbers(size, 256), numbers(256, size), torch.zeros(size, size)
+    after = ran(lambda: kernel[(1,)](a, b, c, size, num_warps=warps, num_stages=1), "sm_80")
+    assert torch.equal(c, a.float() @ b.float())
+    assert [op.attrs.get("stages", 1) for op in ops_named(after["plan_pipelines"], "for")] == [stages]

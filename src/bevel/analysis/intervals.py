@@ -101,6 +101,11 @@ class LaunchIntervals(_AtLaunch[LaunchInterval]):
             conditions.append(condition)
             return True
 
+        if op.kind is ops.ITERATION:
+            if (start := sides[1]) is None:
+                return None
+            lo, hi = x.lo.like(0), (x.hi - start.lo).max(0) / y.lo.max(1)
+            return LaunchInterval(lo, hi, _fitting(conditions[0] & start.holds & (y.lo > 0), lo, hi))
         if (found := transfer(op.kind, x[:2], y[:2], Domain(assume))) is None:
             return None
         (lo, hi), holds = found, Expr(self.b, self.b.all([condition.value for condition in conditions]))

@@ -183,6 +183,8 @@ def _cast(b: Builder, op: Op) -> Value | None:
     (x,), to = op.args, op.result.dtype
     if x.dtype is to:
         return x
+    if to.is_int and to is not I1 and (whole := x.defined_by(ops.MATH["trunc"])) and not whole.named:
+        return b.emit(op.kind, whole.args, op.attrs, op.named)[0]
     inner = x.defined_by(ops.CAST)
     # An eight-bit float saturates, so its infinities do not come back.
     is_lossless = x.dtype.kind == to.kind and x.dtype.bits > to.bits and (to.is_int or to.bits > 8)

@@ -102,8 +102,9 @@ def _convert(x: Expr, to: DType, mode: str, unsigned: bool) -> Expr:
 
 
 def _round_half_away(x: Expr) -> Expr:
-    whole = x.math("trunc")
-    return (abs(x - whole) >= 0.5).choose(whole + x.like(1).with_sign_of(x), whole)
+    """With a whole half, the number just below 0.5 would be rounded up by the sum."""
+    almost_half = x.like(0.5 - 2.0 ** (-25 if x.dtype is F32 else -54))
+    return x.apply(ops.ADD, x, almost_half.with_sign_of(x), exact=True).math("trunc")
 
 
 def _scale(x: Expr, exponent: Expr) -> Expr:

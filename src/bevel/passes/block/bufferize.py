@@ -255,6 +255,10 @@ class _Bufferizer(Rewriter):
 
     def branch(self, op: Op) -> Sequence[Value]:
         targets = self.targets(op.results)
+        for arm in op.regions:  # a load that only the branch's result takes goes straight there
+            for value, target in zip(arm.yields, targets):
+                if target and value.defined_by(ops.LOAD) in arm.ops and self.placement.users[value] == [None]:
+                    self.homes[value] = target
         arms = [lambda arm=arm: self.run_into(arm, (), targets) for arm in op.regions]
         return _merged(targets, self.b.branch(self[op.condition], *arms))
 

@@ -31,7 +31,7 @@ def orient_operands(kernel: Kernel, options: Options) -> Kernel:
 
 
 def stored_transposed(kernel: Kernel, turned: set[Value]) -> Kernel:
-    """These buffers have two axes, and only loads, `get`, `put` and a gemm's factors use them."""
+    """These buffers have two axes, and only loads, fills, `get`, `put` and a gemm's factors use them."""
 
     def turn(r: Rewriter, op: Op) -> Sequence[Value] | None:
         if op.kind is ops.GEMM:

@@ -8,7 +8,7 @@ from bevel.analysis.scopes import Scopes
 from bevel.ir import ops
 from bevel.ir.builder import Builder
 from bevel.ir.folding import unbroadcast
-from bevel.ir.nodes import Kernel, Op, Region, Value, const
+from bevel.ir.nodes import Const, Kernel, Op, Region, Value, const
 from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import I1, I64, DType
 from bevel.passes.runner import Options, compiler_pass
@@ -102,18 +102,27 @@ class _Inductions(Rewriter):
         self.changed_nested |= bool(steps) and op not in self.top_level
         is_constant = {slot: last.yields[slot] is last.params[is_for + slot] for slot in steps}
 
-        def restored(values: Sequence[Value], iteration: Value | None = None) -> list[Value]:
+        def lead_of(slot: int) -> Value | None:
+            """Of a second counter over the loop's own. Then what is worked out from each of the two is the same."""
+            is_alike = not inits[slot].shape and inits[slot].dtype is bounds[0].dtype and steps[slot] is op.step
+            lead = self.distance(op.inits[slot], op.start) if is_alike else None
+            return lead if isinstance(lead, Const) else None
+
+        def restored(values: Sequence[Value], counter: Value | None = None) -> list[Value]:
+            iteration = b(ops.ITERATION, counter, bounds[0], bounds[2]) if counter is not None else None
             values = list(values)
             for slot, step in steps.items():
+                if counter is not None and not is_constant[slot] and (lead := lead_of(slot)) is not None:
+                    values[slot] = b(ops.ADD, counter, lead)
+                    continue
                 if iteration is not None and not is_constant[slot] and self.scopes.is_available(step, op):
                     values[slot] = b(ops.MUL, b.cast(iteration, step.dtype), self[step])
                 values[slot] = inits[slot] if is_constant[slot] else _shifted(b, inits[slot], values[slot])
             return values
 
         def body(*args: Value) -> list[Value]:
-            iteration = b(ops.ITERATION, args[0], bounds[0], bounds[2]) if is_for else None
             values = args[is_for:]
-            yields = self.inline(last, [*args[:is_for], *restored(values, iteration)])
+            yields = self.inline(last, [*args[:is_for], *restored(values, args[0] if is_for else None)])
             for slot, step in steps.items():
                 yields[slot] = values[slot] if is_constant[slot] else b(ops.ADD, values[slot], self[step])
             return yields

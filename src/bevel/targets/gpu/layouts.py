@@ -131,8 +131,8 @@ def shared_offset(indices: Sequence[Any], shape: Shape, size: int, by_sectors: b
     """In elements. Rows are cut into panels of up to 128 bytes, whose 16-byte chunks are swizzled by the row.
 
     Then eight rows of one column of chunks fall in different banks, and so do the chunks of one row. That is the
-    hardware's order, for wgmma and TMA. `by_sectors`, four rows of 32 bytes do too, whether they are neighbours or every
-    second one, which is how a warp meets a matmul's tiles of 32-bit elements.
+    hardware's order, for wgmma and TMA. `by_sectors`, four rows of 32 bytes do too, be they neighbours or every second
+    one, which is how a warp meets a matmul's tiles of 32-bit elements.
     """
     *outer, column = indices
     row = column & 0

@@ -100,7 +100,7 @@ class _Loop:
         plans = {axis: (self._widths(axis), self._groups(axis, written)) for axis in reversed(range(len(self.shape)))}
         self.matrices = as_matrices(t, t.accesses.contiguity, loop, self.shape, self.guards)
         for op, matrices in self.matrices.items():
-            plans[matrices.axis][0][op] = 2 * matrices.count
+            plans[matrices.axis][0][op] = 2 * matrices.number
         self.axis = max(plans, key=lambda k: (sum(plans[k][0].values()), self.held(k) > 1, sum(plans[k][1].values())))
         self.widths = plans[self.axis][0] | plans[self.axis][1]
         self.matrices = {op: x for op, x in self.matrices.items() if x.axis == self.axis}
@@ -195,14 +195,14 @@ class _Loop:
 
     def vector(self, local: list[Expr], width: int) -> None:
         t, outer, lanes = self.t, self.t.env, []
+        firsts = [t.index(self.layout, axis, index) for axis, index in enumerate(local)]
         for step in range(width):
             lanes.append(lane := _Iteration(ChainMap({}, outer), {}))  # type: ignore[arg-type]
             for axis, index in enumerate(self.body.params):
                 by = step * (axis == self.axis)
-                lane.env[index], lane.local[index] = (
-                    (t.index(self.layout, axis, local[axis]) + self.layout.local_part(axis, by)).value,
-                    local[axis] + by,
-                )
+                at, own = firsts[axis], local[axis]
+                at, own = (at + self.layout.local_part(axis, by), own + by) if by else (at, own)
+                lane.env[index], lane.local[index] = at.value, own
 
         def run() -> None:
             for op in self.body.ops:

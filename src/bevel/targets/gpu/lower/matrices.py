@@ -26,12 +26,12 @@ _SIDE = 8
 
 class Matrices(NamedTuple):
     axis: int  # of the loop, along which a thread holds pairs
-    count: int
+    number: int
     is_transposed: bool
 
     def first_of_row(self, t: Threads, access: Op, loop: Op, local: Sequence[Expr]) -> Value:
         """The offset that this thread gives: that of another's element, which starts the row."""
-        layout, row, matrix = Layout.of(loop), t.thread & _SIDE - 1, t.thread >> 3 & self.count - 1
+        layout, row, matrix = Layout.of(loop), t.thread & _SIDE - 1, t.thread >> 3 & self.number - 1
         holder = (t.thread & -WARP) + (row >> 1 if self.is_transposed else row << 2)
         own, t.env = t.env, ChainMap({}, t.env)  # type: ignore[assignment]
         for axis, index in enumerate(loop.body.params):
@@ -43,7 +43,7 @@ class Matrices(NamedTuple):
         return offset
 
     def move(self, t: Threads, access: Op, offset: Value, values: Sequence[Value]) -> Sequence[Value]:
-        attrs = {"count": self.count} | ({"transposed": True} if self.is_transposed else {})
+        attrs = {"count": self.number} | ({"transposed": True} if self.is_transposed else {})
         if access.kind is ops.GET:
             return t.b.emit(LDMATRIX, [t.view(access.buffer), offset], attrs)
         return t.b.emit(STMATRIX, [t.view(access.buffer), t.b(PACK, *values), offset], attrs)

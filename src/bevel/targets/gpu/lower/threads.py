@@ -40,6 +40,7 @@ class Threads(Rewriter):
         super().__init__(kernel)
         self.ranges = Ranges(kernel)
         self.starts: dict[Value, Expr] = {}  # of each stage within its buffer
+        self.thread_parts: dict[tuple[Layout, int], Expr] = {}  # a long kernel asks for each many times
         self.local: dict[Value, Expr] = {}  # inside a loop: for each of its indices, the thread's own
 
     def visit(self, op: Op) -> Sequence[Value]:
@@ -93,7 +94,9 @@ class Threads(Rewriter):
         return self.b.alloc(dtype, (math.prod(shape),), scope)
 
     def flat(self, indices: Sequence[Expr], shape: Shape) -> Expr:
-        return sum((index.to(I32) * stride for index, stride in zip(indices, row_major_strides(shape))), self.e(0))
+        walked = (part for part in zip(indices, row_major_strides(shape)) if part[0].value is not const(0))
+        terms = [index.to(I32) * stride if stride > 1 else index.to(I32) for index, stride in walked]
+        return sum(terms[1:], terms[0]) if terms else self.e(0)
 
     def register(self, buffer: Value, local: Sequence[Expr]) -> Value:
         return self.flat(local, stored_shape(buffer)).value
@@ -108,7 +111,10 @@ class Threads(Rewriter):
         return (within + self.starts.get(buffer, 0)).value
 
     def index(self, layout: Layout, axis: int, local: Expr) -> Expr:
-        index: Expr = layout.thread_part(axis, self.thread) + layout.local_part(axis, local)
+        own = self.thread_parts.get(key := (layout, axis))
+        if own is None or not self.b.can_use(own.value):
+            own = self.thread_parts[key] = layout.thread_part(axis, self.thread)
+        index: Expr = own + layout.local_part(axis, local)
         return index
 
     def is_first_copy(self, layout: Layout) -> Value:

@@ -74,9 +74,8 @@ def _pipelines(kernel: Kernel, lowering: Lowering) -> Iterator[Note]:
     prefetched = {op.loc for op in record.after.body.walk() if "prefetched" in op.attrs} if record else set()
     for loop, plan in plans(kernel, lowering.options).items():
         if plan.rings:
-            yield Note(
-                loop.loc, "pipeline", f"{plan.stages} stages" + ", so that more blocks are resident" * plan.is_cut
-            )
+            why = ", so that more blocks are resident" * plan.is_cut + ", which cost no resident block" * plan.is_raised
+            yield Note(loop.loc, "pipeline", f"{plan.stages} stages{why}")
         for op, why in plan.refusals.items():
             if op.loc in prefetched:
                 yield Note(op.loc, "prefetch", f"an iteration ahead, in registers: {why}")

@@ -7,16 +7,16 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from bevel.analysis.footprints import NO_OVERLAP, Footprints, Root, do_not_overlap, with_nested
+from bevel.analysis.footprints import Footprints, Root, with_nested
 from bevel.analysis.uses import use_counts
 from bevel.errors import BevelError
 from bevel.ir import ops
-from bevel.ir.builder import Builder
 from bevel.ir.nodes import Kernel, Op, Region, Value
 from bevel.ir.rewrite import Rewriter
 from bevel.passes.runner import Options
 from bevel.targets.gpu.instructions import STMATRIX
 from bevel.targets.gpu.ops import COPY_ASYNC, EACH_THREAD, WAIT, is_shared
+from bevel.targets.gpu.passes.aliasing import Aliasing
 from bevel.targets.gpu.passes.shared_memory import check_room
 
 
@@ -75,10 +75,10 @@ class BarrierInserter(Rewriter):
     def __init__(self, kernel: Kernel, options: Options) -> None:
         super().__init__(kernel)
         check_room(kernel)
-        self.footprints, self.may_assume, self.floating = (
+        self.footprints, self.aliasing, self.assumed = (
             Footprints(kernel),
-            NO_OVERLAP not in options.refuted,
-            Builder(),
+            Aliasing(kernel, options),
+            set[frozenset[Root]](),
         )
         self.before: dict[Op, bool] = {}
         self.used, self.top_level = use_counts(kernel.body), set(_statements(kernel.body))
@@ -152,9 +152,11 @@ class BarrierInserter(Rewriter):
             if earlier.use is _Use.ISSUE or has_own_stage:
                 return False
             return max(_bytes(one).start, _bytes(other).start) < min(_bytes(one).stop, _bytes(other).stop)
-        if one is other or one is None or other is None or not self.may_assume:
+        if not self.aliasing.are_apart([one], [other]):
             return True
-        self.requirements[do_not_overlap(self.floating, one, other)] = NO_OVERLAP
+        if (pair := frozenset((one, other))) not in self.assumed:
+            self.assumed.add(pair)
+            self.requirements |= self.aliasing.requirements([one], [other])
         return False
 
     def any_conflict(self, earlier: Pending, later: Pending) -> bool:

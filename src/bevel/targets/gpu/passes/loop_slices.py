@@ -7,21 +7,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from bevel.analysis.footprints import (
-    NO_OVERLAP,
     Footprints,
-    do_not_overlap,
     holds_loads_back,
     values_used,
     with_nested,
 )
 from bevel.ir import ops
-from bevel.ir.builder import Builder, given
+from bevel.ir.builder import given
 from bevel.ir.expr import Expr
 from bevel.ir.nodes import Const, Effect, Kernel, Op, Region, Value, const
 from bevel.ir.rewrite import Rewriter, flows_into
 from bevel.ir.types import I64
 from bevel.passes.runner import Options
 from bevel.targets.gpu.ops import COMMIT, WAIT
+from bevel.targets.gpu.passes.aliasing import SHARES_ALLOCATION, Aliasing
 
 
 @dataclass
@@ -42,7 +41,7 @@ class LoopBody:
     """`paths` has the loop's statements, those under its branches too, each with the branches and arms round it."""
 
     def __init__(self, kernel: Kernel, loop: Op, options: Options) -> None:
-        self.loop, self.footprints, self.may_assume = loop, Footprints(kernel), NO_OVERLAP not in options.refuted
+        self.loop, self.footprints, self.aliasing = loop, Footprints(kernel), Aliasing(kernel, options)
         self.paths, self.writers = dict[Op, dict[Op, Region]](), defaultdict[Value, list[Op]](list)
         self._enter(loop.body, {})
         self.stores = self.footprints.of(loop).stores
@@ -93,14 +92,13 @@ class LoopBody:
         roots = self.roots(part)
         if self.stores and (None in roots | self.stores or roots & self.stores):
             return "the loop may write to what it reads"
-        return "this launch's arguments share an allocation" if self.stores and not self.may_assume else None
+        return None if self.aliasing.are_apart(roots, self.stores) else SHARES_ALLOCATION
 
     def roots(self, part: Slice) -> set[Value | None]:
         return {x for op in part.statements if op.kind is not ops.IF for x in self.footprints.of(op).loads}
 
     def requirements(self, part: Slice) -> dict[Value, str]:
-        read, written = (sorted(filter(None, x), key=lambda x: x.serial) for x in (self.roots(part), self.stores))
-        return {do_not_overlap(Builder(), one, other): NO_OVERLAP for one in read for other in written}
+        return self.aliasing.requirements(self.roots(part), self.stores)
 
     def are_exclusive(self, one: Op, other: Op) -> bool:
         return any(self.paths[other].get(branch, arm) is not arm for branch, arm in self.paths[one].items())

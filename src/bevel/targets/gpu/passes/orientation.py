@@ -39,4 +39,4 @@ def _is_matrix(buffer: Value) -> bool:
 def _can_turn(user: Op, buffer: Value) -> bool:
     if user.kind is ops.GEMM:
         return buffer not in (user.out, user.addend)
-    return user.kind in ops.COPIES_IN or (user.kind in (ops.GET, ops.PUT) and len(user.indices) == 2)
+    return user.kind in (*ops.COPIES_IN, ops.FILL) or (user.kind in (ops.GET, ops.PUT) and len(user.indices) == 2)

@@ -17,11 +17,17 @@ from bevel.ir.rewrite import Rewriter, reachable, rewrite
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.gpu.async_copies import asynchronous_obstacle
 from bevel.targets.gpu.passes.loop_slices import LoopBody, Slice
-from bevel.targets.gpu.passes.occupancy import best_stages, blocks_to_promise, fills_the_gpu, may_fill_the_gpu
+from bevel.targets.gpu.passes.occupancy import (
+    best_stages,
+    blocks_to_promise,
+    fills_the_gpu,
+    may_fill_the_gpu,
+    resident_blocks,
+)
 from bevel.targets.gpu.passes.shared_memory import ring_room
 from bevel.targets.gpu.passes.statement_schedule import loaded_buffers, schedule
 
-DEFAULT_STAGES = 3
+_DEFAULT_STAGES = 3
 _FEW_ELEMENTS = 4  # for each thread
 _SPARE_BYTES = 2048
 
@@ -29,6 +35,10 @@ _SPARE_BYTES = 2048
 def iterations(loop: Op) -> float:
     bounds = [x.number for x in loop.bounds if isinstance(x, Const)]
     return len(range(*bounds)) if len(bounds) == 3 and bounds[2] > 0 else math.inf
+
+
+def stages_asked(kernel: Kernel, loop: Op) -> int:
+    return int(loop.attrs.get("stages") or kernel.attrs.get("stages", _DEFAULT_STAGES))
 
 
 def wants_loads_early(loop: Op) -> bool:
@@ -78,9 +88,8 @@ class Plan:
             if any(op.buffer in ops.buffers_read(x) for x in part.work):
                 self.refusals[op] = "its address or its mask depends on what it loaded before"
         ready = dict.fromkeys(op.buffer for op in loads if self.refusals.keys().isdisjoint(self.users[op.buffer]))
-        asked = loop.attrs.get("stages") or kernel.attrs.get("stages", DEFAULT_STAGES)
-        self.stages, self.rings = int(min(asked, iterations(loop) + 1)), list[Value]()
-        self.is_cut = False  # so that more blocks are resident
+        self.stages, self.rings = int(min(stages_asked(kernel, loop), iterations(loop) + 1)), list[Value]()
+        self.is_cut = self.is_raised = False  # against what the loop asks for
         in_bulk = [op.buffer for op in everything if "bulk" in op.attrs]
         why = self._choose(list(ready), in_bulk, may_fill_the_gpu(kernel, options))
         self.refusals = {op: self.refusals.get(op, why) for op in loads if op.buffer not in self.rings}
@@ -100,11 +109,20 @@ class Plan:
         writers = (op for op in self.body.writers.get(buffer, ()) if op.kind is not ops.GEMM)
         return [x for op in writers for inner in with_nested(op) for x in ops.buffers_read(inner)]
 
+    def _adds_a_stage(self, ready: list[Value]) -> bool:
+        """One stage leaves it to other blocks to hide each load. A second is free if as many stay resident with it."""
+        kept = {x for op in self.gemms for x in op.factors}.intersection(loaded_buffers(self.kernel)).difference(ready)
+        fixed, each = (sum(x.type.size for x in buffers) for buffers in (kept, ready))
+        one, two = (resident_blocks(self.kernel, fixed + count * each) for count in (1, 2))
+        self.is_raised = one == two
+        self.stages += self.is_raised
+        return self.is_raised
+
     def _choose(self, ready: list[Value], in_bulk: list[Value], may_cut: bool) -> str:
         """The matmuls' operands set the stages, and other loads join while there is room. This says why some do not."""
         few = _FEW_ELEMENTS * self.kernel.attrs["threads"]
-        if self.stages < 2:
-            return "the loop asks for one stage"
+        if self.stages < 2 and not self._adds_a_stage(ready):
+            return "the loop asks for one stage, and a second would leave fewer blocks resident"
         if in_bulk and all(x.type.elements <= few for x in ready):
             return "beside bulk copies, so small a tile is not worth a barrier"
         loaded, operands = loaded_buffers(self.kernel), {x for op in self.gemms for x in op.factors}

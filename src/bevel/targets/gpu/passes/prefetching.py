@@ -15,10 +15,10 @@ from bevel.ir.rewrite import Rewriter
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.gpu.machine import MAX_ACCUMULATORS, VECTOR_BYTES
 from bevel.targets.gpu.passes.loop_slices import LoopBody, Slicer, has_iteration
-from bevel.targets.gpu.passes.pipelining import iterations, wants_loads_early
+from bevel.targets.gpu.passes.pipelining import iterations, stages_asked, wants_loads_early
 
 _MOST_REGISTERS = 64  # of one thread, for all the prefetched tiles of a loop
-_FEW_REGISTERS = 12  # in a loop without matmuls, whose occupancy is worth more
+_FEW_REGISTERS = 12  # in a loop with no matmul or with one stage, whose occupancy is worth more
 _WORD = 4  # bytes
 
 
@@ -48,14 +48,26 @@ def _chosen(kernel: Kernel, body: LoopBody, accesses: Accesses) -> list[Op]:
         return []  # the registers would be held through the whole inner loop
     accumulators = sum(math.prod(op.shape) for op in inside if op.kind is ops.GEMM) // threads
     room, chosen = min(max(MAX_ACCUMULATORS - accumulators // 2, _WORD), _MOST_REGISTERS), []
-    if not wants_loads_early(body.loop):
+    if not wants_loads_early(body.loop) or stages_asked(kernel, body.loop) == 1:
         room = _FEW_REGISTERS
     for op in sorted(
         (op for op in body.paths if _can_start_early(op, body, accesses)), key=lambda x: math.prod(x.shape)
     ):
-        room -= math.prod(op.shape) // threads
+        room -= _registers(op, inside, threads)
         chosen += [op] * (room >= 0)
     return chosen
+
+
+def _registers(load: Op, inside: list[Op], threads: int) -> int:
+    """Of a vector that is spread over the rows of a product, each thread holds a quarter."""
+    elements, reached = math.prod(load.shape), {load.buffer} if len(load.shape) == 1 else set()
+    for loop in (op for op in inside if op.kind is ops.PARALLEL and reached):
+        reads = [op for op in loop.body.ops if op.kind is ops.GET and op.buffer in reached]
+        if len(loop.shape) == 2 and any(op.indices == loop.body.params[1:] for op in reads):
+            return elements // (4 if any(op.kind is ops.GEMM for op in inside) else threads)
+        if reads and len(loop.shape) == 1:
+            reached.update(x for op in loop.body.ops for x in ops.buffers_written(op))
+    return elements // threads
 
 
 def _can_start_early(op: Op, body: LoopBody, accesses: Accesses) -> bool:

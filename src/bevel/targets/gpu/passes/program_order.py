@@ -37,7 +37,7 @@ class _Steps(OnDemand[float]):
         if op.kind in (*_SUMS, *_SAME):
             return sum(self.memo[x] for x in op.args[: 1 + (op.kind in _SUMS)])
         if op.kind in (ops.MUL, ops.SHL) and isinstance(factor := unbroadcast(op.args[1]), Const):
-            return self.memo[op.args[0]] * (abs(factor.number) if op.kind is ops.MUL else 2 ** (factor.number % 64))
+            return self.memo[op.args[0]] * int(abs(factor.number) if op.kind is ops.MUL else 1 << factor.number % 64)
         return math.inf
 
 

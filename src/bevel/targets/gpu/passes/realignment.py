@@ -112,7 +112,7 @@ class _Finder:
 
     def phase(self, copy: Op) -> tuple[Value, ...]:
         """Is the same for two rows that are aligned at the same elements."""
-        pointer, offsets = copy.pointer, []
+        pointer, offsets = copy.pointer, list[Value]()
         while self.accesses.contiguity.along(pointer, None).multiple < VECTOR_BYTES:
             if (step := pointer.defined_by(ops.ADDPTR)) is None:
                 return (copy.pointer,)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bevel.analysis.footprints import NO_OVERLAP, Footprints, do_not_overlap, holds_loads_back, whole_footprint
+from bevel.analysis.footprints import Footprints, holds_loads_back, whole_footprint
 from bevel.analysis.uses import buffer_statements, users_of_buffers
 from bevel.ir import ops
-from bevel.ir.builder import Builder
 from bevel.ir.nodes import Kernel, Op, Value, whole_box
 from bevel.ir.rewrite import Rewriter, rewrite
 from bevel.ir.types import I32
 from bevel.passes.indexing import edge_tests, element_address
 from bevel.passes.runner import Options, compiler_pass
+from bevel.targets.gpu.passes.aliasing import Aliasing
 
 
 @compiler_pass("pipeline", optional=True)
@@ -22,6 +22,7 @@ def forward_steering_loads(kernel: Kernel, options: Options) -> Kernel:
     if not picks or not kernel.body.holds(ops.GEMM) or any(map(holds_loads_back, kernel.body.walk())):
         return kernel
     users, footprints, stores = users_of_buffers(kernel), Footprints(kernel), whole_footprint(kernel).stores
+    aliasing = Aliasing(kernel, options)
     homes = {op: region for region in kernel.body.walk_regions() for op in region.ops}
 
     def source_of(pick: Op) -> Op | None:
@@ -31,8 +32,7 @@ def forward_steering_loads(kernel: Kernel, options: Options) -> Kernel:
         is_only_writer = buffer.op and homes[buffer.op] is homes[load]
         is_only_writer = is_only_writer and not any(buffer in ops.buffers_written(op) for op in others)
         roots = footprints.roots(load.pointer)
-        may_change = stores and (None in roots | stores or roots & stores or NO_OVERLAP in options.refuted)
-        return load if is_only_writer and not may_change else None
+        return load if is_only_writer and aliasing.are_apart(roots, stores) else None
 
     sources = {op: load for op in picks if (load := source_of(op))}
 
@@ -40,8 +40,7 @@ def forward_steering_loads(kernel: Kernel, options: Options) -> Kernel:
         if (load := sources.get(op)) is None:
             return None
         b, at = r.b, tuple(r.b.cast(x, I32) for x in r.each(op.indices))
-        read, written = footprints.roots(load.pointer), sorted(filter(None, stores), key=lambda x: x.serial)
-        r.requirements.update({do_not_overlap(Builder(), x, y): NO_OVERLAP for x in read if x for y in written})
+        r.requirements.update(aliasing.requirements(footprints.roots(load.pointer), stores))
         masks = [b(ops.LTU, index, extent) for index, extent in zip(at, load.shape)] + r.each(load.many("mask"))
         for name in ("box", "live"):
             masks += edge_tests(b, r.box(load.box(name)), whole_box(load.shape), at)

@@ -25,6 +25,10 @@ INLINE float from_f16(u16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h
 INLINE float from_bf16(u16 x) { return __uint_as_float((u32)x << 16); }
 INLINE u16 to_f16(float x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 INLINE u16 to_bf16(float x) { u16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+INLINE i32 saturated_s8(float x) { i32 y; asm("cvt.rzi.s8.f32 %0, %1;" : "=r"(y) : "f"(x)); return y; }
+INLINE i32 saturated_u8(float x) { i32 y; asm("cvt.rzi.u8.f32 %0, %1;" : "=r"(y) : "f"(x)); return y; }
+INLINE i32 saturated_s16(float x) { i32 y; asm("cvt.rzi.s16.f32 %0, %1;" : "=r"(y) : "f"(x)); return y; }
+INLINE i32 saturated_u16(float x) { i32 y; asm("cvt.rzi.u16.f32 %0, %1;" : "=r"(y) : "f"(x)); return y; }
 INLINE float fast_exp(float x) { float y; asm("ex2.approx.f32 %0, %1;" : "=f"(y) : "f"(x * 1.4426950408889634f)); return y; }
 INLINE float fast_exp2(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 INLINE float fast_logistic(float x) {  // scaled, so that a subnormal result is kept

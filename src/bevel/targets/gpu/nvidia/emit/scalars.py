@@ -41,6 +41,8 @@ def _cast(x: str, source: DType, to: DType, is_unsigned: bool) -> str:
         return f"from_{source}({x})"
     if to.is_float:
         return f"({type_name(to)}){extended(x, source, is_unsigned) if source.is_int else x}"
+    if source is F32 and to.bits in (8, 16):
+        return f"({type_name(to)})saturated_{'u' if is_unsigned else 's'}{to.bits}({x})"
     wide = f"__{type_name(source)}2{'u' * is_unsigned}{'ll' if to.bits == 64 else 'int'}_rz({x})"
     if to.bits < 32:
         wide = (

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from bevel.analysis.accesses import Accesses
 from bevel.analysis.footprints import (
-    NO_OVERLAP,
     Footprints,
-    do_not_overlap,
     holds_loads_back,
     whole_footprint,
     with_nested,
@@ -26,19 +23,18 @@ from bevel.ir.rewrite import Rewriter, reachable
 from bevel.ir.types import I1
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.gpu.layouts import LINE
-from bevel.targets.gpu.machine import VECTOR_BYTES
+from bevel.targets.gpu.machine import VECTOR_BYTES, WARP
 from bevel.targets.gpu.nvidia.machine import WARP_GROUP
 from bevel.targets.gpu.nvidia.sm90 import tensor_maps
 from bevel.targets.gpu.ops import combines_rows, sees_threads
-from bevel.targets.gpu.passes.occupancy import fills_the_gpu, may_fill_the_gpu
+from bevel.targets.gpu.passes.aliasing import SHARES_ALLOCATION, Aliasing
+from bevel.targets.gpu.passes.occupancy import fills_the_gpu, may_fill_the_gpu, resident_blocks
 
 FITS_MAPS = "fits-tensor-maps"
 _ENOUGH_STAGES = 4
 _MOST_LEFT = 0.5  # of the bytes that a producer would copy
 FEW_ACCUMULATORS = 64  # of a thread; with so many, two blocks of two warp groups fit in the registers
-_SECOND_BLOCK = (
-    "the threads make an operand, which a second block hides better, and a producer would take its registers"
-)
+_MORE_BLOCKS = "the threads make an operand, which more blocks hide better, and a producer would take their room"
 SPARE_BYTES = 2048  # of shared memory, for barriers and for reductions across warps
 
 
@@ -51,7 +47,7 @@ def plan_bulk_copies(kernel: Kernel, options: Options) -> Kernel:
     if not any("wgmma" in op.attrs for op in kernel.body.walk()):
         return kernel
     plan = BulkPlan(kernel, options)
-    if plan.loads or plan.obstacle == _SECOND_BLOCK:
+    if plan.loads or plan.obstacle == _MORE_BLOCKS:
         return _Marker(plan).run()
     return kernel
 
@@ -64,7 +60,7 @@ class BulkPlan(RunAhead):
         self.kernel, self.options, self.room = kernel, options, int(kernel.attrs["shared_room"]) - SPARE_BYTES
         self.accesses, self.scopes, self.footprints = Accesses(kernel), Scopes(kernel), Footprints(kernel)
         self.users, everything = users_of_buffers(kernel), list(kernel.body.walk())
-        self.whole = whole_footprint(kernel)
+        self.whole, self.aliasing = whole_footprint(kernel), Aliasing(kernel, options)
         self.gemms = [op for op in everything if op.kind is ops.GEMM]
         operands = {x for op in self.gemms for x in op.factors}
         feeding = [
@@ -107,11 +103,24 @@ class BulkPlan(RunAhead):
             return "its tile is not made of blocks of 8 rows by 32 bytes"
         if self.accesses.of(copy).alignment(1) < VECTOR_BYTES or self.must_be_aligned(copy) is None:
             return "its rows do not start and end at multiples of 16 bytes"
-        if not all(is_const(lo, 0) for lo, _ in box):
+        if not is_const(box[1].lo, 0) or not (is_const(box[0].lo, 0) or self.rows_of_tensor(copy)):
             return "its mask has a lower edge"
         if self.root(copy) is None or not self.scopes.is_known_at_launch(strides[0]):
             return "its tensor, or the stride of its rows, is not known at the launch"
         return None
+
+    def rows_of_tensor(self, copy: Op) -> Value | None:
+        """Of a load that keeps the rows from 0 to this argument. Unless they are few, a tile meets only one edge."""
+        lo, hi = (bound.defined_by(ops.COUNT_BELOW) for bound in copy.box()[0])
+        if (
+            copy.kind is not ops.COPY_IN
+            or not (lo and hi)
+            or lo.args[0] is not hi.args[0]
+            or not is_const(lo.args[1], 0)
+        ):
+            return None
+        is_plain = lo.attrs == hi.attrs == {"lanes": copy.shape[0], "step": 1}
+        return hi.args[1] if is_plain and self.scopes.is_known_at_launch(hi.args[1]) else None
 
     def must_be_aligned(self, copy: Op) -> list[Value] | None:
         """The arguments that must be aligned for each row to end on a whole vector. None if that is not enough."""
@@ -145,7 +154,7 @@ class BulkPlan(RunAhead):
         roots = {self.root(copy)}.union(*(self.footprints.roots(op.args[0]) for op in scalar_loads))
         if self.whole.stores and (None in roots | self.whole.stores or roots & self.whole.stores):
             return "the kernel may write to what it reads"
-        return self._obstacle(copy)
+        return self._obstacle(copy) if self.aliasing.are_apart(roots, self.whole.stores) else SHARES_ALLOCATION
 
     def _kernel_obstacle(self) -> str | None:
         tops = self.kernel.body.ops
@@ -159,32 +168,42 @@ class BulkPlan(RunAhead):
             return "inline PTX would see the further warp"
         if self.kernel.attrs["threads"] > 2 * WARP_GROUP:
             return "the block has no registers to spare for a further warp"
-        if NO_OVERLAP in self.options.refuted and self.whole.stores:
-            return "this launch's arguments share an allocation"
         results = [op.args[0].type.size for op in self.kernel.body.walk() if op.kind is ops.COPY_OUT]
         if self._stages(max((size for size in results if size <= self.room // 3), default=0)) < 2:
             return "two stages do not fit in shared memory beside the result"
         if FITS_MAPS in self.options.refuted:
             return "this launch does not fit tensor maps"
-        return _SECOND_BLOCK if self._wants_second_block() else None
+        return _MORE_BLOCKS if self._wants_more_blocks() else None
 
-    def _wants_second_block(self) -> bool:
-        """Whether two warp groups make an operand between their matmuls, with few enough registers to be four."""
+    def _wants_more_blocks(self) -> bool:
+        """Whether the threads make an operand between matmuls, and twice as many blocks would fit with no producer."""
         threads, loaded = self.kernel.attrs["threads"], {op.buffer for op in self.loads}
-        if len(self.gemms) > 1 or combines_rows(self.kernel.body.walk()) or loaded.issuperset(self.gemms[0].factors):
+        if combines_rows(self.kernel.body.walk()) or all(loaded.issuperset(op.factors) for op in self.gemms):
             return False
-        is_small = math.prod(self.gemms[0].shape) <= FEW_ACCUMULATORS * threads
-        return threads > WARP_GROUP and is_small and may_fill_the_gpu(self.kernel, self.options)
+        if not may_fill_the_gpu(self.kernel, self.options):
+            return False
+        if threads > WARP_GROUP:  # a producer's registers are just what a second block would need
+            return len(self.gemms) == 1 and math.prod(self.gemms[0].shape) <= FEW_ACCUMULATORS * threads
+        once, each = self._bytes()
+        result = max((op.buffer.type.size for op in self.kernel.body.walk() if op.kind is ops.COPY_OUT), default=0)
+        # A producer's buffers share their room with nothing.
+        plain = max(once, each * min(self.kernel.attrs.get("stages", 2), 2), result)
+        return resident_blocks(self.kernel, plain) >= 2 * resident_blocks(self.kernel, once + 2 * each + result, WARP)
 
-    def _stages(self, reserved: int) -> int:
-        """How many would fit. Sibling loops, such as a body and its edge, share theirs."""
+    def _bytes(self) -> tuple[int, int]:
+        """Of the operands that have no ring, and of one stage. Sibling loops, such as a body and its edge, share it."""
         each: dict[Op | None, int] = {}
         for op in self.loads:
             loop = self.parents[op] if op in self.repeated else None
             each[loop] = each.get(loop, 0) + op.args[0].type.size
         loaded = {op.args[0] for op in self.loads}
         others = max(sum(x.type.size for x in op.factors if x not in loaded) for op in self.gemms)
-        return (self.room - reserved - others - each.pop(None, 0)) // max(each.values())
+        return others + each.pop(None, 0), max(each.values())
+
+    def _stages(self, reserved: int) -> int:
+        """How many would fit."""
+        once, each = self._bytes()
+        return (self.room - reserved - once) // each
 
     def _may_store(self, copy: Op) -> bool:
         root, buffer = self.root(copy), copy.buffer
@@ -196,6 +215,7 @@ class BulkPlan(RunAhead):
         return (
             not (self._obstacle(copy) or self.whole.is_ordered or None in self.whole.loads)
             and touching == [copy]
+            and self.aliasing.are_apart([root], (self.whole.loads | self.whole.stores) - {root})
             and any(sorted(op.shape) == sorted(copy.shape) for op in self.gemms)
             and self._stages(buffer.type.size // self.rounds(copy)) >= wanted
         )
@@ -205,10 +225,8 @@ class BulkPlan(RunAhead):
         size, can_halve = store.buffer.type.size, store.shape[1] * store.buffer.dtype.size % (2 * LINE) == 0
         return 2 if can_halve and self._stages(size) < min(self._stages(size // 2), _ENOUGH_STAGES) else 1
 
-    def assumed_apart(self) -> Iterable[tuple[Value, Value]]:
-        read, written = ([x for x in self.kernel.params if x in xs] for xs in (self.whole.loads, self.whole.stores))
-        stored = [root for op in self.stores if (root := self.root(op))]
-        return (pair for pair in itertools.product(read + stored, written) if pair[0] is not pair[1])
+    def assumed_apart(self) -> dict[Value, str]:
+        return self.aliasing.requirements([*self.whole.loads, *map(self.root, self.stores)], self.whole.stores)
 
 
 def _roots(footprints: Footprints, op: Op) -> set[Value | None]:
@@ -220,15 +238,14 @@ class _Marker(Rewriter):
     def __init__(self, plan: BulkPlan) -> None:
         super().__init__(plan.kernel)
         self.plan, f = plan, Builder()
-        self.requirements = {} if plan.loads else fills_the_gpu(plan.kernel)
-        for one, other in plan.assumed_apart() if plan.loads else ():
-            self.requirements[do_not_overlap(f, one, other)] = NO_OVERLAP
+        self.requirements = plan.assumed_apart() if plan.loads else fills_the_gpu(plan.kernel)
         for copy in plan.loads + plan.stores:
             (start, end), stride = storage(f, plan.root(copy)), Expr(f, copy.many("strides")[0])
             size, most = copy.buffer.dtype.size, tensor_maps.MAX_BYTES
             tests = [stride > 0, stride <= most // 2 // (copy.shape[0] * size), end - start <= most]
             tests += [end - start >= 1]  # an empty tensor's address may be null, which the driver refuses
             tests += [(Expr(f, x) & VECTOR_BYTES // size - 1).eq(0) for x in plan.must_be_aligned(copy) or ()]
+            tests += [Expr(f, rows) >= copy.shape[0]] if (rows := plan.rows_of_tensor(copy)) else []
             self.requirements.update({test.value: FITS_MAPS for test in tests})
 
     def visit(self, op: Op) -> Sequence[Value]:

@@ -41,6 +41,8 @@ class Maps:
         b, (root, stride, (rows, columns), size) = r.b, self.keys[op]
         is_active, (height, width) = Expr(b, b.all(r.each(op.many("mask")))), (Expr(b, r[hi]) for _, hi in op.box())
         row, column = rows - is_active.choose(height, 0), columns - width
+        skipped = is_active.choose(Expr(b, r[op.box()[0].lo]), 0)  # then no row is past the other edge
+        row = (skipped > 0).choose(-skipped, row)
         corner = Expr(b, r[op.args[1]]).view(I64) - (row.to(I64) * Expr(b, r[stride]) + column.to(I64)) * size
         distance = corner - (storage(b, r[root])[0] & -VECTOR_BYTES)
         return column, row, (distance >> bits_for(VECTOR_BYTES)).to(I32) + BACK

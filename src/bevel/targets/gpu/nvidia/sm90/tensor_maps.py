@@ -2,6 +2,7 @@
 
 A map describes one tile, not the tensor: its first two extents are the tile's own. To keep `n` of 128 rows, a copy
 starts at row `128 - n`, so that the other rows fall off the end, and the hardware fills them with zeros or skips them.
+To drop the first `n` instead, a load starts at row `-n`.
 A third axis, with a stride of 16 bytes, then slides that window to the tile's address. So a map needs only the start of
 the allocation and the stride of a row, and any pointer arithmetic or run-time bound will do.
 

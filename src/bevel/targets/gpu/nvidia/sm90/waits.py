@@ -133,6 +133,8 @@ def _outlasting_iteration(loop: Op, threads: int) -> Op | None:
     if not matmuls:
         return None
     last = body[matmuls[-1]]
+    if len(matmuls) > 1 and _refills(loop, last):
+        return None  # it would take a second barrier, and ptxas then serialises every matmul of the loop
     between = [op for op in body[matmuls[-1] + 1 :] + body[: matmuls[0] + 1] if op.kind is not MBARRIER_ARRIVE]
 
     # With one matmul an iteration, a second warp group fills the gaps, and a short ring had better be refilled sooner.

@@ -40,7 +40,7 @@ from bevel.targets.gpu.nvidia.sm90.ops import (
 )
 from bevel.targets.gpu.ops import combines_rows
 from bevel.targets.gpu.passes.occupancy import best_stages, fills_the_gpu, may_fill_the_gpu
-from bevel.targets.gpu.passes.pipelining import DEFAULT_STAGES
+from bevel.targets.gpu.passes.pipelining import stages_asked
 from bevel.targets.gpu.passes.shared_memory import ring_room, shared_plan, shared_resources
 
 _ENOUGH_STAGES, _MAX_STAGES = 4, 6
@@ -127,7 +127,7 @@ class _Channels:
             key = tuple(x.type for x in buffers), loop is not None
             channel = next((x for x in self.all if (x.types, x.is_in_loop) == key and x not in busy), None)
             if channel is None:
-                asked = (loop.attrs.get("stages") or self.kernel.attrs.get("stages", DEFAULT_STAGES)) if loop else 1
+                asked = stages_asked(self.kernel, loop) if loop else 1
                 channel = _Channel(
                     key[0], tuple(x.name for x in buffers), sum(x.type.size for x in buffers), key[1], asked
                 )
