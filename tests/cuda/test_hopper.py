@@ -12,6 +12,7 @@ import bevel
 from bevel.driver import launch
 from bevel.ir.rewrite import rewrite
 from bevel.runtime.arguments import Packer
+from bevel.targets.gpu.layouts import Layout
 from bevel.targets.gpu.nvidia.target import emulate
 from bevel.targets.gpu.passes.occupancy import MANY_PROGRAMS
 
@@ -172,3 +173,20 @@ def test_blocks_pair_up_for_long_iterations_and_for_rows_across_sectors(monkeypa
     monkeypatch.undo()
     after = stages(lambda: run_matmul(numbers(256, depth), numbers(depth, 256), (128, columns, 64)), monkeypatch)
     assert ("paired" in after["multicast_in_clusters"].attrs) == is_paired
+
+
+@pytest.mark.parametrize(("depth", "copies"), [(512, 0), (64, 128)])
+def test_two_groups_share_out_the_columns_only_of_a_deep_product(cuda_target, monkeypatch, depth, copies):
+    @triton.jit
+    def kernel(q, k, v, out, D: tl.constexpr):
+        i, d, n = tl.arange(0, 64)[:, None], tl.arange(0, D), tl.arange(0, 512)
+        scores = tl.dot(tl.load(q + i * D + d), tl.load(k + i * D + d).T)
+        best = (scores == tl.max(scores, 1)[:, None]).to(tl.float16)
+        tl.store(out + i * 512 + n, tl.dot(best, tl.load(v + i * 512 + n)).to(tl.float16))
+
+    (q, k), v, out = numbers(128, depth).split(64), numbers(64, 512), torch.zeros(64, 512, dtype=torch.float16)
+    kernel[(1,)](q, k, v, out, depth)
+    scores = q.float() @ k.float().T
+    assert torch.equal(out.float(), (scores == scores.amax(1, keepdim=True)).float() @ v.float())
+    first, _ = ops_named(stages(lambda: kernel[(1,)](q, k, v, out, depth), monkeypatch)["fix_gemm_layouts"], "gemm")
+    assert Layout.of(first).copies == copies

@@ -16,7 +16,7 @@ from bevel.targets.gpu.lower.threads import Threads, lower_statements
 from bevel.targets.gpu.nvidia.inline_ptx import behaviour
 from bevel.targets.gpu.nvidia.machine import gpu_named
 from bevel.targets.gpu.nvidia.sm80.mma import accumulator_layout, lhs_layout, lower_mma, uses_mma
-from bevel.targets.gpu.nvidia.sm90.wgmma import lower_wgmma, wgmma_layout
+from bevel.targets.gpu.nvidia.sm90.wgmma import least_columns, lower_wgmma, wgmma_layout
 from bevel.targets.gpu.passes.block_size import needs_whole_rows
 
 
@@ -66,7 +66,7 @@ def fix_gemm_layouts(kernel: Kernel, options: Options) -> Kernel:
         if op.kind is not ops.GEMM or not ("wgmma" in op.attrs or uses_mma(op)):
             return None
         layout = (
-            wgmma_layout(op.shape, threads)
+            wgmma_layout(op.shape, threads, least_columns([x for x in gemms if x.shape == op.shape]))
             if "wgmma" in op.attrs
             else accumulator_layout(op.shape, threads, whole_rows)
         )

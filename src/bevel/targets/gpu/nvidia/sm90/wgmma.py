@@ -24,6 +24,7 @@ ROWS, _MAX_COLUMNS = 64, 256
 _TYPES = {(F16, F16, F32), (BF16, BF16, F32), (I8, I8, I32)}
 _TYPES |= {(x, y, F32) for x in (F8E4M3, F8E5M2) for y in (F8E4M3, F8E5M2)}
 _COLUMNS_APART = 128
+_DEEP = 1024  # bytes
 _SPARE_REGISTERS = 32  # that ptxas wants beside a wgmma's accumulators, which it cannot spill
 
 
@@ -41,13 +42,23 @@ def obstacle(op: Op, swapped: bool = False) -> str | None:
     return None
 
 
-def wgmma_layout(shape: Shape, threads: int) -> Layout:
-    """As for mma.sync, with four warps on each 64 rows. A warp group's columns lie side by side, in whole panels."""
+def least_columns(gemms: Sequence[Op]) -> int:
+    """That a warp group may have of these matmuls, which have one shape. Otherwise each group repeats the whole.
+
+    That saves barriers, so it is better unless they are deep. Only an operand that is contiguous along K can be cut
+    within a panel.
+    """
+    is_deep = sum(ops.inner_extent(op) * op.lhs.dtype.size for op in gemms) >= _DEEP
+    return 32 if is_deep and all("transpose_b" in op.attrs for op in gemms) else 64
+
+
+def wgmma_layout(shape: Shape, threads: int, least: int = 64) -> Layout:
+    """As for mma.sync, with four warps on each 64 rows. A warp group's columns lie side by side."""
     bits = list(accumulator_layout((shape[0], 1), threads, whole_rows=True).threads)
     width = shape[1] if shape[1].bit_count() == 1 else 0
     for position in (position for position, bit in enumerate(bits) if not bit):
         width //= 2
-        bits[position] = (1, bits_for(width)) if width >= 64 else ()
+        bits[position] = (1, bits_for(width)) if width >= least else ()
     return Layout(tuple(bits))
 
 
