@@ -110,6 +110,24 @@ def test_tiles_in_a_matmuls_layout_move_as_matrices(ran, arch, by_columns):
     )
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(("rows", "depth"), [(64, 64), (128, 32)])
+def test_an_operand_that_is_made_from_pairs_is_read_as_matrices(ran, arch, rows, depth):
+    @triton.jit
+    def kernel(a, b, c, M: tl.constexpr, K: tl.constexpr):
+        i, j, step, acc = tl.arange(0, M), tl.arange(0, 64), tl.arange(0, K), tl.zeros((M, 64), tl.float32)
+        for k in range(0, 192, K):
+            even, odd = tl.split(tl.load(a + i[:, None] * 192 + k + step).reshape(M, K // 2, 2))
+            acc += tl.dot(tl.join(even + odd, even - odd).reshape(M, K), tl.load(b + (k + step)[:, None] * 64 + j))
+        tl.store(c + i[:, None] * 64 + j, acc)
+
+    a, b, c = numbers(rows, 192), numbers(192, 64), torch.zeros(rows, 64)
+    lowered = ran(lambda: kernel[(1,)](a, b, c, rows, depth), arch)["lower_loops"]
+    even, odd = a[:, ::2].float(), a[:, 1::2].float()
+    assert torch.equal(c, torch.stack([even + odd, even - odd], -1).flatten(1) @ b.float())
+    assert any("transposed" not in op.attrs for op in ops_named(lowered, "ldmatrix"))
+
+
 @pytest.mark.parametrize(("size", "warps", "turned"), [(16, 1, False), (16, 1, True), (32, 2, False)])
 def test_a_tf32_product_feeds_the_next_from_registers(ran, size, warps, turned):
     @triton.jit

@@ -306,8 +306,10 @@ def _mapped(
     """A scalar function of `pack` neighbouring elements of each source."""
     shape = sources[0].shape
     if pack > 1:
-        groups = [b.reshape(x, (math.prod(shape) // pack, pack)) for x in sources]
-        sources = tuple(b(ops.TAKE, x, axis=1, index=index) for x in groups for index in range(pack))
+        # Rows stay rows if they can, so that a tile keeps its layout and its indices need no division.
+        *rows, columns = shape if shape[-1] % pack == 0 else (math.prod(shape),)
+        groups = [b.reshape(x, (*rows, columns // pack, pack)) for x in sources]
+        sources = tuple(b(ops.TAKE, x, axis=len(rows) + 1, index=index) for x in groups for index in range(pack))
     results = b.emit(ops.MAP, sources, regions=[body(sources)])
     if pack > 1:
         return [b.reshape(_stack(b, results[at : at + pack]), shape) for at in range(0, len(results), pack)]

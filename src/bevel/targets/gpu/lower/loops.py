@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import ChainMap
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.gpu.instructions import FENCE, ON_PAIRS
 from bevel.targets.gpu.layouts import Layout
 from bevel.targets.gpu.lower.matrices import as_matrices
-from bevel.targets.gpu.lower.neighbours import neighbouring_reads
+from bevel.targets.gpu.lower.neighbours import delinearised, neighbouring_reads
 from bevel.targets.gpu.lower.owners import Owners
 from bevel.targets.gpu.lower.threads import MAX_UNROLLED, Threads, stored_shape
 from bevel.targets.gpu.machine import VECTOR_BYTES
@@ -31,7 +32,7 @@ _QUOTIENTS = 8  # that share one test for the numbers that a reciprocal cannot d
 @compiler_pass("lower", gives=THREAD_IR)
 def lower_loops(kernel: Kernel, options: Options) -> Kernel:
     """Give each thread its share of each parallel loop, in vector accesses. Buffers become flat arrays."""
-    return _Lowerer(kernel).run()
+    return _Lowerer(delinearised(kernel)).run()
 
 
 class _Lowerer(Threads):
@@ -98,15 +99,15 @@ class _Loop:
         self.masks = [test for test in box + padding if test not in self.guards]
         written = [op for op in elements if op.kind is not ops.GET]
         plans = {axis: (self._widths(axis), self._groups(axis, written)) for axis in reversed(range(len(self.shape)))}
-        self.matrices = as_matrices(t, t.accesses.contiguity, loop, self.shape, self.guards)
+        groups = neighbouring_reads(self.body, t.ranges)
+        self.matrices = as_matrices(t, t.accesses.contiguity, loop, self.shape, self.guards, groups)
         for op, matrices in self.matrices.items():
-            plans[matrices.axis][0][op] = 2 * matrices.number
+            plans[matrices.axis][0][op] = matrices.iterations * matrices.number
         self.axis = max(plans, key=lambda k: (sum(plans[k][0].values()), self.held(k) > 1, sum(plans[k][1].values())))
         self.widths = plans[self.axis][0] | plans[self.axis][1]
         self.matrices = {op: x for op, x in self.matrices.items() if x.axis == self.axis}
         self.fenced = self._fenced(inside)
-        groups = (x for x in neighbouring_reads(self.body, t.ranges) if self.matrices.keys().isdisjoint(x))
-        self.neighbours = {op: group for group in groups for op in group}
+        self.neighbours = {op: group for group in groups if self.matrices.keys().isdisjoint(group) for op in group}
 
     def _reuses_divisor(self, op: Op) -> bool:
         """Whether a thread divides so many elements by each divisor that its reciprocal pays."""
@@ -262,8 +263,13 @@ class _Loop:
 
     def move_matrices(self, op: Op, lanes: Sequence[_Iteration]) -> None:
         t, matrices, values = self.t, self.matrices[op], self.across(op.value, lanes) if op.kind is ops.PUT else ()
-        offset = matrices.first_of_row(t, op, self.loop, [t.local[index] for index in self.body.params])
-        self.deal(op, matrices.move(t, op, offset, values), lanes)
+        local = [t.local[index] for index in self.body.params]
+        if not matrices.word:
+            self.deal(op, matrices.move(t, op, matrices.first_of_row(t, op, self.loop, local), values), lanes)
+        elif op.result not in lanes[0].env:
+            (words,) = matrices.move(t, op, matrices.first_of_row(t, matrices.word[0], self.loop, local), values)
+            for at, (lane, read) in enumerate(itertools.product(lanes, matrices.word)):
+                lane.env[read.result] = t.b(ops.TAKE, words, axis=0, index=at)
 
     def shared_vector(self, op: Op, lanes: Sequence[_Iteration]) -> None:
         self.deal(op, self.t.element(op, self.across(op.value if op.kind is ops.PUT else op.indices[-1], lanes)), lanes)

@@ -18,6 +18,7 @@ from bevel.ir.rewrite import Rewriter, reachable, rewrite
 from bevel.passes.programs import program_loop
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.gpu.nvidia.sm90.bulk_copies import has_bulk_load
+from bevel.targets.gpu.passes.aliasing import Aliasing
 
 _LONG_ITERATION = 128 * 256 * 128  # rows, columns and bytes of depth: about 1,000 cycles of the tensor cores
 _SECTOR = 32  # bytes
@@ -30,26 +31,28 @@ def multicast_in_clusters(kernel: Kernel, options: Options) -> Kernel:
     With an odd number of programs, both blocks run the last one. So the kernel must not read what it writes.
     """
     loop = program_loop(kernel)
-    if loop is None or not (_may_pair(kernel, loop) and _gains(kernel, loop)):
+    if loop is None or not (_may_pair(loop) and _gains(kernel, loop)):
+        return kernel
+    touched, aliasing = Footprints(kernel).of(loop), Aliasing(kernel, options)
+    if not aliasing.are_apart(touched.loads, touched.stores):
         return kernel
 
     def pair(r: Rewriter, op: Op) -> Sequence[Value] | None:
         if op is not loop:
             return None
         b, (body,), (first, count, step) = r.b, op.regions, r.each(op.args)
+        r.requirements.update(aliasing.requirements(touched.loads, touched.stores))
         last = Expr(b, count) - 1
         return b.loop(first, ((last | 1) + 1).value, step, lambda n: r.inline(body, [last.min(Expr(b, n)).value]))
 
     return rewrite(kernel, pair).with_attrs(paired=True)
 
 
-def _may_pair(kernel: Kernel, loop: Op) -> bool:
-    inside, touched = list(with_nested(loop)), Footprints(kernel).of(loop)
+def _may_pair(loop: Op) -> bool:
+    inside = list(with_nested(loop))
     holders = [op for op in inside if has_bulk_load(op)]
-    return (
-        not any(op.kind in (ops.REDUCE_INTO, ops.SCAN_INTO) for op in inside)
-        and touched.loads.isdisjoint({None, *touched.stores})
-        and all(op.kind is ops.FOR or (op.kind is ops.COPY_IN and _follow_from_counters(op)) for op in holders)
+    return not any(op.kind in (ops.REDUCE_INTO, ops.SCAN_INTO) for op in inside) and all(
+        op.kind is ops.FOR or (op.kind is ops.COPY_IN and _follow_from_counters(op)) for op in holders
     )
 
 
