@@ -15,7 +15,7 @@ from bevel.ir.nodes import Op, OpDef, Value
 from bevel.ir.types import I1
 
 Ends = Sequence[Any]  # the least and the greatest value, read as signed
-VIEWS = (ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.TAKE)
+VIEWS = (ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.TAKE, ops.SLICE)
 _SIGNED = {ops.DIVU: ops.DIV, ops.REMU: ops.REM, ops.SHRU: ops.SHR, ops.MINU: ops.MIN, ops.MAXU: ops.MAX}
 
 

@@ -83,6 +83,8 @@ def forward_axes(op: Op) -> dict[int, int] | None:
     if op.kind in (ops.REDUCE, ops.TAKE, ops.SCAN, ops.CONCAT):
         gone, shift = op.attrs["axis"], op.kind in (ops.REDUCE, ops.TAKE)
         return {axis: axis - (shift and axis > gone) for axis in walked_axes(op.args[0].shape) if axis != gone}
+    if op.kind in (ops.SLICE, ops.INSERT):
+        return {axis: axis for axis in ops.uncut_axes(op) if op.shape[axis] != 1}
     axes = ops.source_axes(op)
     return None if axes is None else {old: new for new, old in enumerate(axes) if old is not None}
 

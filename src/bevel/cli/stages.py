@@ -51,6 +51,7 @@ def compile_(
     """Write one stage of each kernel. A script is run on this CPU, to find what it launches."""
     from bevel.driver import launch, settings
     from bevel.runtime.files import write_folder
+    from bevel.tools import standins
     from bevel.tools.compile.session import Session
     from bevel.tools.lowering import check_stage, read_file
     from bevel.tools.run import launched_nothing, run_program
@@ -75,6 +76,7 @@ def compile_(
         return finish()
     launch.watchers.append(session.watch)
     os.environ.update(BEVEL_TARGET=targets.DEFAULT, BEVEL_CPU="native")
+    standins.install(name)
     try:
         with contextlib.redirect_stdout(sys.stderr):
             run_program(str(file), context.args)

@@ -252,6 +252,24 @@ def _take(b: Builder, op: Op) -> Value | None:
     return None
 
 
+@_rule(ops.SLICE)
+def _slice(b: Builder, op: Op) -> Value | None:
+    """Only the axes along which the operand varies are cut."""
+    source, uncut = unbroadcast(op.args[0]), ops.uncut_axes(op)
+    if all(extent == 1 or axis in uncut for axis, extent in enumerate(source.shape)):
+        return b.broadcast(source, op.shape)
+    if source is op.args[0]:
+        return None
+    shape = tuple(1 if extent == 1 else n for n, extent in zip(op.shape, source.shape))
+    offsets = [const(0) if extent == 1 else first for first, extent in zip(op.args[1:], source.shape)]
+    return b.broadcast(b(ops.SLICE, source, *offsets, shape=shape, strides=op.attrs["strides"]), op.shape)
+
+
+@_rule(ops.INSERT)
+def _insert(b: Builder, op: Op) -> Value | None:
+    return op.args[1] if len(ops.uncut_axes(op)) == len(op.shape) else None
+
+
 @_rule(ops.REDUCE)
 def _reduce(b: Builder, op: Op) -> Value | None:
     if len(op.args) == 1 and op.args[0].shape[op.attrs["axis"]] == 1 and "box" not in op.named:

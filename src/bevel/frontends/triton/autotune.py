@@ -17,7 +17,7 @@ from triton.runtime import Heuristics, JITFunction, driver
 
 from bevel.driver import tuning
 from bevel.frontends.triton.launcher import TritonLauncher
-from bevel.frontends.triton.options import ARCH, Options
+from bevel.frontends.triton.options import is_host, is_option
 from bevel.progress import Task
 from bevel.runtime import workers
 
@@ -44,14 +44,14 @@ def distinct(configs: Sequence[Any], arg_names: Sequence[str]) -> list[Any]:
     seen: dict[str, Any] = {}
     for config in configs:
         settings = sorted(config.all_kwargs().items())
-        visible = [(name, value) for name, value in settings if name in arg_names or not hasattr(Options, name)]
+        visible = [(name, value) for name, value in settings if name in arg_names or not is_option(name)]
         seen.setdefault(repr((visible, id(config.pre_hook))), config)
     return list(seen.values())
 
 
 def prune(tuner: Any, own_prune: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
     """Trim what an autotuner tries, after its own pruning, whenever Bevel's driver is the active one."""
-    configs, is_active = own_prune(tuner, kwargs), driver.active.get_current_target().arch == ARCH
+    configs, is_active = own_prune(tuner, kwargs), is_host(driver.active.get_current_target())
     tuner.kept_by_bevel = _trimmed(tuner, configs, kwargs) if is_active else configs
     tuner.jobs_of_bevel = None
     return tuner.kept_by_bevel

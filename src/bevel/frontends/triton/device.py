@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from bevel.frontends.triton.ascend.mode import MODE
 from bevel.runtime.threads import thread_count
 
 torch_device_name = "cpu"  # the stand-ins of `bevel run` change this once a script has asked for a GPU
@@ -47,7 +48,17 @@ class Utilities:
             "sm_clock_rate": 1_000_000,
             "mem_clock_rate": 1_000_000,
             "mem_bus_width": 128,
+            **(MODE.cores if MODE.is_offered else {}),
         }
+
+    def get_aicore_num(self) -> int:
+        return MODE.cores["num_aicore"]
+
+    def get_aivector_core_num(self) -> int:
+        return MODE.cores["num_vectorcore"]
+
+    def get_arch(self) -> str:
+        return MODE.chip_name
 
     def load_binary(self, name: str, binary: bytes, shared: int, device: int) -> tuple[bytes, bytes, int, int, int]:
         """The module, the function, registers, spills, and the most threads. Only a GPU has true figures for these."""

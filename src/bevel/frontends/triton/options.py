@@ -6,6 +6,7 @@ Importing Triton imports this, so this imports Triton only inside functions.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import glob
 import hashlib
 import os
@@ -14,6 +15,7 @@ from typing import Any
 
 from bevel.errors import BevelError, calling_line
 from bevel.frontends.triton import compat
+from bevel.frontends.triton.ascend.mode import MODE
 
 ARCH = "bevel"
 _FOREIGN_STAGES = ("ttgir", "llir", "ptx", "cubin")  # NVIDIA's, which Bevel's code does not pass through
@@ -64,14 +66,48 @@ class Options:
         return hashlib.sha256(repr(self).encode()).hexdigest()
 
 
+# Triton-Ascend's. They choose among its compiler's passes, and how it maps programs to cores and to SIMT threads.
+ASCEND_HINTS = """add_auto_scheduling allow_fp8e4nv auto_blockify_size auto_tile_and_bind_subblock
+    auto_vectorize_v2_max_fused_ops_num bisheng_options compile_mode compile_on_910_95
+    deprecated_fp8_dtypes disable_auto_inject_block_sync disable_size_align_for_cast
+    disable_tightly_coupled_buffer_reuse enable_auto_bind_sub_block enable_auto_vectorize_v2
+    enable_bishengir_simt_optimization enable_cce_vf_auto_sync enable_cce_vf_remove_membar
+    enable_drop_unit_dims enable_flatten enable_hivm_auto_cv_balance enable_mask_fallback_conversion
+    enable_mixed_cv enable_nd2nz_on_vector enable_persistent enable_select_analysis
+    enable_simt_reorder_instruction enable_sync_block_lock enable_ubuf_saving enable_vf_fusion
+    enable_warp_specialization force_simt_only force_simt_template
+    hfusion_enable_multiple_consumer_fusion inject_barrier_all inject_block_all kernel_name
+    limit_auto_multi_buffer_of_local_buffer limit_auto_multi_buffer_only_for_local_buffer llvm_version
+    mix_mode num_buffers_warp_spec num_consumer_groups optimize_dynamic_offset optimize_epilogue
+    parallel_mode prevec_max_fused_ops_num reg_dec_producer reg_inc_consumer set_workspace_multibuffer
+    shared_mem_dynamic_size simt_stack_limit sync_solver tile_mix_cube_loop tile_mix_vector_loop
+    unit_flag use_bytecode vf_merge_level"""
+
+
+@functools.cache
+def _ascend_options() -> type[Options]:
+    fields = [(name, Any, None) for name in ("disable_fma", *ASCEND_HINTS.split())]
+    return dataclasses.make_dataclass("Options", fields, bases=(Options,), frozen=True)
+
+
+def is_host(target: Any) -> bool:
+    """Whether this target of Triton's is the one that Bevel's driver gives where it has no GPU."""
+    return bool(target.arch == ARCH or (MODE.is_on and target.backend == "npu"))
+
+
+def is_option(name: str) -> bool:
+    return hasattr(_ascend_options() if MODE.is_on else Options, name)
+
+
 def parse(options: dict[str, Any]) -> Options:
     from triton import knobs
 
-    chosen = {name: options[name] for name in Options.__dataclass_fields__ if options.get(name) is not None}
+    kind = _ascend_options() if MODE.is_on else Options
+    chosen = {name: options[name] for name in kind.__dataclass_fields__ if options.get(name) is not None}
     # Without `debug` Triton drops the overflow checks, but not the arithmetic that feeds them.
     chosen["sanitize_overflow"] = bool(chosen.get("debug") and chosen.get("sanitize_overflow", True))
-    chosen["enable_fp_fusion"] = compat.fuses_floats(chosen.get("enable_fp_fusion"))
-    return Options(**{"ptx_options": knobs.nvidia.ptxas_options, **chosen})
+    chosen["enable_fp_fusion"] = compat.fuses_floats(chosen.get("enable_fp_fusion")) and not chosen.get("disable_fma")
+    return kind(**{"ptx_options": knobs.nvidia.ptxas_options, **chosen})
 
 
 def _refusal(what: str, hint: str) -> BevelError:

@@ -12,7 +12,9 @@ from bevel.analysis.footprints import with_nested
 from bevel.analysis.run_ahead import steering
 from bevel.errors import BevelError, Location
 from bevel.frontends.triton import compat
+from bevel.frontends.triton.ascend.cores import resolve_cores
 from bevel.frontends.triton.attributes import unknown_attribute
+from bevel.frontends.triton.generic_form import respelled
 from bevel.frontends.triton.hints import hinted
 from bevel.frontends.triton.syntax import Module, RawBlock, RawOp, parse_type
 from bevel.frontends.triton.translate import translate
@@ -36,9 +38,9 @@ Exits = dict[str, tuple[Value, list[Item]]]
 
 
 def read_ttir(text: str, file: str = "<ttir>", first_column: int | None = None) -> Kernel:
-    module, first = Module(text, file), compat.first_column() if first_column is None else first_column
+    module, first = respelled(Module(text, file)), compat.first_column() if first_column is None else first_column
     kernel = Reader(module, first).kernel()
-    return Reader(module, first, polled).kernel() if (polled := _polled_loads(kernel)) else kernel
+    return resolve_cores(Reader(module, first, polled).kernel() if (polled := _polled_loads(kernel)) else kernel)
 
 
 def _polled_loads(kernel: Kernel) -> set[Location | None]:

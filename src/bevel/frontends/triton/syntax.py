@@ -30,6 +30,7 @@ class RawBlock:
     label: str = ""
     params: list[str] = field(default_factory=list)
     ops: list[RawOp] = field(default_factory=list)
+    header: str = ""
 
 
 @dataclass
@@ -40,6 +41,7 @@ class RawOp:
     line: int
     regions: list[list[RawBlock]] = field(default_factory=list)
     place: str = ""
+    is_generic: bool = False
 
     @property
     def operands(self) -> list[str]:
@@ -122,7 +124,7 @@ class Module:
                 blocks = open_ops[-1].regions[-1]
                 if not blocks[-1].label and not blocks[-1].ops:
                     blocks.pop()
-                blocks.append(RawBlock(re.split(r"[(:]", line)[0], _VALUE.findall(line)))
+                blocks.append(RawBlock(re.split(r"[(:]", line)[0], _VALUE.findall(line), header=line))
             else:
                 self._read_op(line, number, open_ops)
         if open_ops:
@@ -152,7 +154,7 @@ class Module:
         results = []
         for name, count in re.findall(r"(%[\w.$-]+)(?::(\d{1,4}))?", found[1] or ""):
             results += [f"{name}#{index}" for index in range(int(count))] if count else [name]
-        return RawOp(self.string(found[2]), results, "", number), found[3]
+        return RawOp(self.string(found[2]), results, "", number, is_generic=found[2][0] == '"'), found[3]
 
 
 def _unescape(text: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from bevel.errors import BevelError, Location
 from bevel.frontends.triton import compat, libdevice
+from bevel.frontends.triton.ascend import reading
 from bevel.frontends.triton.hints import assumptions
 from bevel.frontends.triton.syntax import Module, RawBlock, RawOp, parse_type
 from bevel.frontends.triton.windows import Item, Window, flatten
@@ -191,6 +192,8 @@ def _clamp(reader: Reading, op: RawOp, x: Value, low: Value, high: Value) -> Val
 @_rule("tt.extern_elementwise")
 def _extern(reader: Reading, op: RawOp, *args: Value) -> Value:
     symbol = reader.module.string(op.attr("symbol") or "")
+    if symbol.startswith(reading.PREFIX):
+        return reading.read_call(reader.b, symbol, args, parse_type(op.result_type))
     result = libdevice.call(reader.b, symbol, args, parse_type(op.result_type).dtype)
     if result is None:
         raise reader.refuse(f"a call of the external function `{symbol}`", "docs/triton.md lists what libdevice offers")
@@ -244,7 +247,12 @@ def _inline_ptx(reader: Reading, op: RawOp, *sources: Value) -> Sequence[Value]:
 
 @_rule("tt.cat")
 def _concat(reader: Reading, op: RawOp, x: Value, y: Value) -> Value:
-    return reader.b(ops.CONCAT, x, y, axis=0)
+    if x.shape == y.shape:
+        return reader.b(ops.CONCAT, x, y, axis=0)
+    whole = reader.b.broadcast(const(0, x.dtype), parse_type(op.result_type).shape)
+    for part, offset in ((x, 0), (y, x.shape[0])):
+        whole = reader.b(ops.INSERT, whole, part, const(offset), strides=(1,))
+    return whole
 
 
 @_rule("tt.join")

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from bevel.ir import numerics
-from bevel.ir.nodes import Const, Machine, Op, OpDef, Value, const
+from bevel.ir.nodes import Const, Machine, Op, OpDef, Value, const, is_const
 from bevel.ir.ops import elementwise as e
 from bevel.ir.ops.rules import (
     Extents,
@@ -93,6 +93,53 @@ def _gather(op: Op, source: Array, index: Array) -> Array:
     )
 
 
+def _expect_window(op: Op, whole: Value, shape: Shape, offsets: Sequence[Value]) -> None:
+    rank = len(whole.shape)
+    expect(0 < rank == len(shape) == len(offsets) == len(op.attrs["strides"]), "it needs one of each for each axis")
+    expect_fit(offsets, I32, (), "offset")
+
+
+def _infer_slice(op: Op) -> list[Type]:
+    source, *offsets = op.args
+    _expect_window(op, source, op.attrs["shape"], offsets)
+    return [Type(source.dtype, op.attrs["shape"])]
+
+
+def _infer_insert(op: Op) -> list[Type]:
+    whole, part, *offsets = op.args
+    _expect_window(op, whole, part.shape, offsets)
+    expect(whole.dtype is part.dtype, f"{part.type} cannot be a part of {whole.type}")
+    expect(min(op.attrs["strides"]) > 0, "its strides must be positive")
+    return [whole.type]
+
+
+def _places(op: Op, shape: Shape, offsets: Sequence[Array]) -> list[Array]:
+    return [int(first) + np.arange(n) * stride for first, n, stride in zip(offsets, shape, op.attrs["strides"])]
+
+
+def _slice(op: Op, source: Array, *offsets: Array) -> Array:
+    places = zip(_places(op, op.shape, offsets), source.shape)
+    return source[np.ix_(*(np.where((at >= 0) & (at < extent), at, extent - 1) for at, extent in places))]
+
+
+def _insert(op: Op, whole: Array, part: Array, *offsets: Array) -> Array:
+    places, result = _places(op, part.shape, offsets), whole.copy()
+    fits = [(at >= 0) & (at < extent) for at, extent in zip(places, whole.shape)]
+    result[np.ix_(*(at[fit] for at, fit in zip(places, fits)))] = part[np.ix_(*fits)]
+    return result
+
+
+def window_of(op: Op) -> tuple[Shape, Sequence[Value]]:
+    """The shape and the offsets of the part that a slice reads, or that an insert writes."""
+    return (op.shape, op.args[1:]) if op.kind is SLICE else (op.args[1].shape, op.args[2:])
+
+
+def uncut_axes(op: Op) -> list[int]:
+    """Those along which the part of a slice or an insert is the whole."""
+    axes = enumerate(zip(*window_of(op), op.attrs["strides"], op.args[0].shape))
+    return [k for k, (n, first, stride, extent) in axes if is_const(first, 0) and n == extent and 1 in (stride, n)]
+
+
 def _infer_shuffle(op: Op) -> list[Type]:
     a, b = operands(op, 2)
     expect(a.type == b.type and len(a.shape) == 1, "it takes two like tiles of one axis")
@@ -128,6 +175,10 @@ TRANSPOSE = _view("transpose", _infer_transpose, lambda op, x: x.transpose(op.at
 CONCAT = _view("concat", _infer_concat, lambda op, *xs: np.concatenate(xs, op.attrs["axis"]), axis=int)
 TAKE = _view("take", _infer_take, lambda op, x: x.take(op.attrs["index"], op.attrs["axis"]), axis=int, index=int)
 GATHER = _view("gather", _infer_gather, _gather, axis=int)  # an index out of range reads the last element
+# Along each axis, element i of the part is element `offset + i * stride` of the whole. Out of range, a slice reads the
+# last element, and an insert writes nothing.
+SLICE = _view("slice", _infer_slice, _slice, shape=Extents, strides=Integers)
+INSERT = _view("insert", _infer_insert, _insert, strides=Integers)
 SHUFFLE = _view("shuffle", _infer_shuffle, lambda op, *xs: np.concatenate(xs)[list(op.attrs["order"])], order=Integers)
 HISTOGRAM = _view("histogram", _infer_histogram, _histogram, shape=Extents)
 # The mask that is true inside a box.

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from bevel.analysis.footprints import lanes_are_distinct
 from bevel.analysis.masks import walked_axes
+from bevel.analysis.ranges import Ranges
 from bevel.ir import ops
 from bevel.ir.builder import given
+from bevel.ir.expr import Expr
 from bevel.ir.levels import BLOCK_IR
-from bevel.ir.nodes import Box, Kernel, Op, Region, Value, box_operands, const, whole_box
+from bevel.ir.nodes import Box, Kernel, Op, Region, Span, Value, box_operands, const, whole_box
 from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import I32, I64, Type, row_major_strides
 from bevel.passes.block.copies import fill
@@ -19,6 +21,7 @@ from bevel.passes.runner import Options, compiler_pass
 
 Indices = tuple[Value, ...]
 Read = Callable[[Value], Value]  # gives the current element of an old value
+_FAR = 1 << 30  # an offset that is cut to this leaves room to add an extent
 
 
 @compiler_pass("lower", gives=BLOCK_IR)
@@ -38,6 +41,7 @@ class _Bufferizer(Rewriter):
         super().__init__(kernel)
         self.placement = Placement(kernel)
         self.homes: dict[Value, Value] = {}
+        self.ranges = Ranges(kernel)
 
     def visit(self, op: Op) -> Sequence[Value]:
         has_tiles = any(value.shape and not value.type.scope for value in (*op.operands, *op.results))
@@ -83,6 +87,9 @@ class _Bufferizer(Rewriter):
 
         if op.kind is ops.TAKE:
             return read_at(source, const(op.attrs["index"]), replaces=False)
+        if op.kind is ops.SLICE:
+            places = zip(self.places(op, at), source.shape, self.fitting(op))
+            return self.reader(tuple(x if fits else b(ops.MINU, x, n - 1) for x, n, fits in places), memo)(source)
         if op.kind is ops.CONCAT:
             half = source.shape[axis]
             in_first = b(ops.LT, at[axis], half)
@@ -100,6 +107,34 @@ class _Bufferizer(Rewriter):
         for index, stride in zip(at, row_major_strides(op.shape)):
             flat = b(ops.ADD, flat, b(ops.MUL, b.cast(index, I64), stride))
         return b.get(self[source], [flat])
+
+    def places(self, op: Op, at: Indices) -> list[Value]:
+        """Where an element of the part of a slice or an insert lies in the whole."""
+        b, (shape, offsets) = self.b, ops.window_of(op)
+        steps = [
+            b(ops.MUL, index, stride) if n > 1 else const(0) for index, stride, n in zip(at, op.attrs["strides"], shape)
+        ]
+        return [b(ops.ADD, step, first) for step, first in zip(steps, self.each(offsets))]
+
+    def fitting(self, op: Op) -> Iterator[bool]:
+        """For each axis, whether the part is known to lie within the whole."""
+        for n, first, stride, extent in zip(*ops.window_of(op), op.attrs["strides"], op.args[0].shape):
+            reach = (n - 1) * stride
+            yield self.ranges[first].within(max(-reach, 0), extent - 1 - max(reach, 0))
+
+    def insert(self, op: Op) -> Sequence[Value]:
+        b, (whole, part, *offsets), box = self.b, op.args, []
+        is_reused = whole not in self.placement.lazy and self.placement.is_spent(op) and op.result not in self.homes
+        out = self[whole] if is_reused and whole not in self.homes else self.output(op.result)
+        if whole in self.placement.lazy or out is not self[whole]:
+            self.materialise(whole, out, whole_box(op.shape))
+        axes = zip(whole_box(part.shape), self.each(offsets), op.attrs["strides"], op.shape, self.fitting(op))
+        for span, offset, stride, extent, fits in axes:
+            first = Expr(b, offset).max(-_FAR).min(extent)
+            ends = (((edge - first).max(0) + (stride - 1)) / stride for edge in (first.like(0), first.like(extent)))
+            box.append(span if fits else Span(*(end.min(Expr(b, span.hi)).value for end in ends)))
+        b.parallel(part.shape, tuple(box), lambda at: b.put(out, self.places(op, at), self.reader(at)(part)))
+        return [out]
 
     def elementwise(self, op: Op) -> Sequence[Value]:
         if not op.result.shape:
@@ -298,6 +333,7 @@ _RULES = {
     **dict.fromkeys((ops.REDUCE, ops.SCAN), _Bufferizer.whole),
     **dict.fromkeys((ops.PRINT, ops.ASSERT), _Bufferizer.report),
     ops.DOT: _Bufferizer.dot,
+    ops.INSERT: _Bufferizer.insert,
     ops.MAP: _Bufferizer.map,
     ops.GET_ALL: _Bufferizer.get_all,
     ops.PUT_ALL: _Bufferizer.put_all,

@@ -10,7 +10,7 @@ from bevel.analysis.masks import walked_axes
 from bevel.ir import ops
 from bevel.ir.nodes import Kernel, Op, Region, Value
 
-_VIEWS = (ops.IOTA, ops.INSIDE, ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.TAKE, ops.CONCAT)
+_VIEWS = (ops.IOTA, ops.INSIDE, ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.TAKE, ops.CONCAT, ops.SLICE)
 _COSTLY = (ops.DIV, ops.REM, ops.DIVU, ops.REMU, ops.MULHIU, ops.POPCOUNT)
 _MAX_RECOMPUTED = 48  # ops in the expression of one element
 
@@ -33,6 +33,7 @@ class Placement:
         self.users: dict[Value, list[Op | None]] = defaultdict(list)  # None is a yield
         self.lazy: dict[Value, int] = {}
         self._sources: dict[Value, frozenset[Value]] = {}
+        self._regions: dict[Op | None, Region] = {op: x for x in kernel.body.walk_regions() for op in x.ops}
         everything = list(kernel.body.walk())
         for op in everything:
             for operand in op.operands:
@@ -73,6 +74,10 @@ class Placement:
             return moves_inner_axis(user) and value.op is not None and any(map(self.sources, value.op.args))
         return user.kind in (ops.REDUCE, ops.SCAN) or (user.kind is ops.GATHER and value is user.args[0])
 
+    def is_spent(self, insert: Op) -> bool:
+        """Whether nothing else reads the tile that it inserts into. In a loop, the next iteration may."""
+        return self.users[insert.args[0]] == [insert] and self._regions.get(insert.args[0].op) is self._regions[insert]
+
     def updated_in_place(self, body: Region, params: Sequence[Value], yields: Sequence[Value]) -> dict[Value, Value]:
         """Maps a yielded tile to its parameter, where it can be written straight over that parameter's buffer."""
         position = {op: index for index, op in enumerate(body.ops)}
@@ -90,10 +95,16 @@ class Placement:
                 continue
             if value in self.lazy or value in homes or param in kept:
                 continue
+            chain = [value]  # of inserts, each into the one before
+            while op.kind is ops.INSERT and (inner := op.args[0].defined_by(ops.INSERT)) in position:
+                if inner is None or not self.is_spent(op):
+                    break
+                op = inner
+                chain.append(op.result)
             late = [(index, read) for index, read in reads[param] if index >= position[op]]
             is_last_reader = all(index == position[op] and read is param for index, read in late)
             if is_last_reader and len(late) <= _reads_in_step(op, param, value):
-                homes[value] = param
+                homes |= dict.fromkeys(chain, param)
         return homes
 
 
@@ -101,6 +112,8 @@ def _reads_in_step(op: Op, param: Value, result: Value) -> int:
     """How many of the op's uses of `param` read each element only before that of `result` is written."""
     if op.kind.elementwise:
         return op.args.count(param)
+    if op.kind is ops.INSERT:
+        return int(op.args[0] is param)
     if op.kind is ops.FOR:
         return int(op.inits[op.results.index(result)] is param and op.args.count(param) == 1)
     return int(op.kind is ops.DOT and op.addend is param)

@@ -14,7 +14,7 @@ from bevel.ir.nodes import Kernel, Op, Value, box_operands, const
 from bevel.ir.rewrite import Rewriter, rewrite
 from bevel.passes.runner import Options, compiler_pass
 
-_NARROWED = (ops.DOT, ops.REDUCE, ops.SCAN, ops.MAP, ops.TRANSPOSE, ops.GATHER)
+_NARROWED = (ops.DOT, ops.REDUCE, ops.SCAN, ops.MAP, ops.TRANSPOSE, ops.GATHER, ops.SLICE)
 
 
 @compiler_pass("masks", optional=True)

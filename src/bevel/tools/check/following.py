@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from bevel.errors import BevelError
 from bevel.ir import ops
+from bevel.ir.builder import Builder
+from bevel.ir.expr import Expr
 from bevel.ir.folding import unbroadcast
 from bevel.ir.nodes import Kernel, Op, Region, Value, const, whole_box
 from bevel.ir.rewrite import OnDemand, Rewriter
@@ -41,6 +43,13 @@ def _exchange(op: Op) -> tuple[int, int] | None:
             if x.shape[axis] == 2 and both.shape in ((), (*x.shape[:axis], 1, *x.shape[axis + 1 :])):
                 return k, axis
     return None
+
+
+def _is_within(b: Builder, op: Op, offsets: Sequence[Value]) -> Value:
+    """The elements of a slice that lie in the tile that it is cut from."""
+    axes = enumerate(zip(offsets, op.attrs["strides"], op.args[0].shape))
+    places = ((Expr(b, b.axis_index(op.shape, k)) * stride + Expr(b, first)).below(n) for k, (first, stride, n) in axes)
+    return b.all([place.value for place in places])
 
 
 class Follower(Rewriter):
@@ -117,8 +126,16 @@ class Follower(Rewriter):
             return {kind: rules.exchanged(whole(k, kind), axis) for kind in taints[k]}
         if op.kind.elementwise:
             return rules.elementwise(Step(op, args, result, covers), taints, lambda: self.origin(op, result.dtype.name))
+        if op.kind is ops.SLICE:
+            found = {kind: b(op.kind, whole(0, kind), *args[1:], **op.attrs) for kind in sorted(taints[0])}
+            stray = rules.only(~rules.e(_is_within(b, op, args[1:])), self.origin(op))
+            found[Kind.UNDEFINED] = rules.merged([found.get(Kind.UNDEFINED, CLEAN), stray])
+            return {x: rules.merged(t.get(x, CLEAN) for t in (found, *taints[1:])) for x in sorted({*kinds, *found})}
         if not kinds:
             return {}
+        if op.kind is ops.INSERT:
+            found = {kind: b(op.kind, whole(0, kind), whole(1, kind), *args[2:], **op.attrs) for kind in sorted(kinds)}
+            return {x: rules.merged(t.get(x, CLEAN) for t in (found, *taints[2:])) for x in found}
         if op.kind is ops.DOT:
             return rules.dot(args, result, taints)
         if op.kind in (ops.REDUCE, ops.SCAN):

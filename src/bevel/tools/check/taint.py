@@ -53,8 +53,8 @@ def possible_kinds(kernel: Kernel) -> dict[Value, set[Kind]]:
             if op.kind in (ops.LOAD, ops.ATOMIC):
                 sources, is_masked = list(op.many("fill")), "mask" in op.named or "box" in op.named
                 born = [Kind.PADDING, Kind.SPOILED] * bool(sources) or [Kind.UNDEFINED] * is_masked
-            elif op.kind is ops.ALLOC or op.kind in (*_MAY_WRAP, ops.CAST):
-                born = [Kind.UNDEFINED if op.kind is ops.ALLOC else Kind.WRAPPED]
+            elif op.kind in (ops.ALLOC, ops.SLICE, *_MAY_WRAP, ops.CAST):
+                born = [Kind.UNDEFINED if op.kind in (ops.ALLOC, ops.SLICE) else Kind.WRAPPED]
             for value in (*op.results, *ops.buffers_written(op), *(x for region in op.regions for x in region.params)):
                 flow(sources if (carried := flows_into(value)) is None else carried, value, born)
     return kinds

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-import functools
-
 from bevel.driver.targets import uses_gpu
+from bevel.frontends.triton.ascend.mode import MODE
 from bevel.tools.standins.importing import after_import
 
 
-@functools.cache
-def install() -> None:
-    from bevel.tools.standins import npu, tilelang
+def install(target: str | None = None) -> None:
+    """`target` is the one that the script is compiled for, if it runs on another."""
+    from bevel.tools.standins import npu, tilelang, triton_ascend
 
+    if MODE.is_offered:  # they are installed already
+        return
     tilelang.install()
     npu.install()
+    triton_ascend.install(target)
     if not uses_gpu():
         after_import("torch", _install_for_torch)
 
 
 def _install_for_torch() -> None:
-    from bevel.tools.standins import accumulation, autocast, compiling, cuda_api, generators, operators, tensors
+    from bevel.tools.standins import accumulation, autocast, compiling, cuda_api, generators, npu, operators, tensors
 
     tensors.install()
     cuda_api.install()
+    npu.add_device()
     generators.install()
     autocast.install()
     accumulation.install()

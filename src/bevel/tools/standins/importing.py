@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import itertools
 import sys
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable, Container, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from bevel.errors import BevelError, MissingName, calling_line
+
 # For each module's name, a function that gives its members, or the name of the module of Bevel's that it is.
 Contents = Mapping[str, Callable[[], dict[str, Any]] | str]
+_offered: set[str] = set()
 
 
 class _AfterImport:
@@ -44,17 +49,45 @@ def after_import(name: str, action: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _AfterImport(name, action))
 
 
-class StandInFinder:
-    """Finds the modules in `contents`, and refuses the other modules of their packages."""
+class MissingModule(BevelError, ModuleNotFoundError):  # type: ignore[misc]
+    """So that a script can still try another."""
 
-    def __init__(self, contents: Contents, claim: str = "Bevel stands in for `{package}`") -> None:
-        self.contents, self.claim = contents, claim
+
+def lacking(owner: str) -> Callable[[str], Any]:
+    """The `__getattr__` of a stand-in."""
+
+    def refuse(name: str) -> Any:
+        message = f"Bevel stands in for `{owner}`, but not for `{owner}.{name}`"
+        if name.startswith("__") or f"{owner}.{name}" in _offered:  # Python then imports it
+            raise AttributeError(name)
+        raise MissingName("unsupported-op", message, calling_line())
+
+    return refuse
+
+
+def _is_a_probe() -> bool:
+    return any(frame.f_code is importlib.util.find_spec.__code__ for frame, _ in traceback.walk_stack(None))
+
+
+class StandInFinder:
+    """Finds the modules in `contents`, and refuses the other modules of their packages.
+
+    A library that only asks whether one of `hides` is installed is told no, so that it keeps to its usual way.
+    """
+
+    def __init__(
+        self, contents: Contents, claim: str = "Bevel stands in for `{package}`", hides: Container[str] = ()
+    ) -> None:
+        self.contents, self.claim, self.hides = contents, claim, hides
+        _offered.update(contents)
 
     def find_spec(self, name: str, *search: object) -> ModuleSpec | None:
-        if (package := name.partition(".")[0]) not in self.contents:
+        package = next((x for x in itertools.accumulate(name.split("."), "{}.{}".format) if x in self.contents), None)
+        if package is None or (name in self.hides and _is_a_probe()):
             return None
         if name not in self.contents:
-            raise ModuleNotFoundError(f"{self.claim.format(package=package)}, but not for `{name}`", name=name)
+            message = f"{self.claim.format(package=package)}, but not for `{name}`"
+            raise MissingModule("unsupported-op", message, calling_line())
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from bevel.tools.standins.internals import DisableTorchFunction
+from bevel.tools.standins.triton_ascend import use_npu
 
 GPU = torch.device("cuda", 0)
 _MARK, _PINNED = "_stands_in_for_gpu", "_stands_in_for_pinned"
@@ -26,9 +27,37 @@ state = _State()
 any_marked = False
 
 
+class NpuDevice(str):
+    """PyTorch has no such device without `torch_npu`, but it takes a string wherever it takes a device."""
+
+    __class__ = torch.device  # for `isinstance`
+    type = "npu"
+    index = property(lambda self: int(self[4:]) if self[4:] else None)
+
+    def __enter__(self) -> NpuDevice:
+        GPU.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        GPU.__exit__(*error)
+
+
+NPU = NpuDevice("npu:0")
+_named: set[str] = set()
+
+
+def device_of_marked() -> Any:
+    """A script that names both kinds of device is taken to be a GPU's."""
+    return NPU if _named == {"npu"} else GPU
+
+
 def names_gpu(device: object) -> bool:
     if isinstance(device, str):
-        return device.partition(":")[0] in ("cuda", "npu")
+        if (kind := device.partition(":")[0]) in ("cuda", "npu") and kind not in _named:
+            _named.add(kind)
+            if kind == "npu":
+                use_npu()
+        return kind in _named
     return device.type == "cuda" if isinstance(device, torch.device) else type(device) is int
 
 

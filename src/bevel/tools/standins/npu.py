@@ -2,88 +2,92 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
-import importlib.util
 import sys
-import traceback
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from bevel.driver.targets import uses_gpu
-from bevel.errors import MissingName, calling_line
-from bevel.tools.standins.importing import Contents, StandInFinder, after_import
+from bevel.errors import calling_line
+from bevel.frontends.triton.ascend.mode import MODE
+from bevel.tools.standins.importing import Contents, MissingModule, StandInFinder, lacking
+from bevel.tools.standins.triton_ascend import use_npu
 
-_LANGUAGE, _HIFLOAT8 = "bevel.frontends.pypto.language", "torch_npu.hifloat8"
-
-
-def _lacking(owner: str) -> Callable[[str], Any]:
-    def refuse(name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise MissingName(
-            "unsupported-op", f"Bevel stands in for `{owner}`, but not for `{owner}.{name}`", calling_line()
-        )
-
-    return refuse
+_LANGUAGE = "bevel.frontends.pypto.language"
 
 
-def _dtype_cast(tensor: Any, dtype: Any, input_dtype: Any = None) -> Any:
-    """PyTorch has no HiFloat8, so a tensor of it holds bytes."""
+def _do_nothing(*args: object, **kwargs: object) -> None:
+    """It sets up the vendor's runtime, or chooses how its operators are compiled."""
+
+
+def add_device() -> None:
+    """Beside an NPU, PyTorch loads `torch_npu` by itself, so a program need not import it."""
     import torch
 
-    from bevel.targets.ascend.isa.registers.minifloats import FORMATS
+    def to_npu(tensor: Any, *args: object, **kwargs: object) -> Any:
+        return tensor.to("npu")
 
-    form, device = FORMATS["hifloat8_t"], "cpu" if tensor.is_cpu else "npu"
-    if input_dtype == _HIFLOAT8:
-        tensor = torch.from_numpy(form.decode(tensor.cpu().view(torch.uint8).numpy())).to(device)
-    if dtype != _HIFLOAT8:
-        return tensor.to(dtype)
-    return torch.from_numpy(form.encode(tensor.detach().cpu().double().numpy(), "ROUND", False)).to(device)
+    def forward(name: str) -> Any:
+        return getattr(torch.cuda, name) if hasattr(torch.cuda, name) and name[0] != "_" else lacking("torch.npu")(name)
 
+    def properties(device: object = None) -> SimpleNamespace:
+        cube, vector = MODE.cores.values()
+        own = {"name": MODE.chip_name, "cube_core_num": cube, "vector_core_num": vector}
+        return SimpleNamespace(**vars(torch.cuda.get_device_properties()) | own)
 
-def _add_device() -> None:
-    import torch
-
-    torch.npu = sys.modules["torch.npu"] = torch.cuda
-    torch.Tensor.npu = lambda tensor, *args, **kwargs: tensor.cuda()
+    npu = torch.npu = sys.modules["torch.npu"] = ModuleType("torch.npu")
+    casting = ("autocast", "custom_fwd", "custom_bwd")
+    vars(npu).update(
+        __getattr__=forward,
+        is_available=lambda: MODE.uses_npu or MODE.is_for_ascend,  # a GPU's library may look first
+        get_device_name=lambda device=None: MODE.chip_name,
+        get_device_properties=properties,
+        get_soc_version=lambda: 260 if MODE.is_950 else 220,
+        set_compile_mode=_do_nothing,
+        set_option=_do_nothing,
+        utils=npu,
+        amp=SimpleNamespace(**{x: functools.partial(getattr(torch.amp, x), device_type="cuda") for x in casting}),
+        config=SimpleNamespace(allow_internal_format=False),
+        matmul=SimpleNamespace(allow_hf32=False),
+        conv=SimpleNamespace(allow_hf32=False),
+        NPUGraph=torch.cuda.CUDAGraph,
+    )
+    torch.Tensor.npu = torch.nn.Module.npu = to_npu
     torch.Tensor.is_npu = property(lambda tensor: tensor.is_cuda)
 
 
 def _pypto() -> dict[str, Any]:
-    """Beside an NPU, PyTorch loads `torch_npu` by itself, so a program may not import it."""
-    if not uses_gpu():
-        after_import("torch", _add_device)
-    return {"language": importlib.import_module(_LANGUAGE), "__getattr__": _lacking("pypto_pro")}
+    return {"language": importlib.import_module(_LANGUAGE), "__getattr__": lacking("pypto_pro")}
 
 
 def _torch_npu() -> dict[str, Any]:
     if uses_gpu():
         hint = "name a target that runs on the CPU, such as `--target ascend-950`"
-        raise ModuleNotFoundError(f"`torch_npu` has no stand-in beside a real GPU; {hint}", name="torch_npu")
+        raise MissingModule("unsupported-op", "`torch_npu` has no stand-in beside a real GPU", calling_line(), hint)
     import torch
 
-    _add_device()
-    return {
-        "npu": torch.cuda,
-        "hifloat8": _HIFLOAT8,
-        "npu_dtype_cast": _dtype_cast,
-        "__getattr__": _lacking("torch_npu"),
-    }
+    from bevel.tools.standins import npu_operators
+
+    use_npu()
+    profiler = importlib.import_module("bevel.tools.standins.npu_profiler")
+    sys.modules.update({"torch_npu.npu": torch.npu, "torch_npu.profiler": profiler})
+    return {**npu_operators.MEMBERS, "npu": torch.npu, "profiler": profiler, "__getattr__": lacking("torch_npu")}
 
 
-_CONTENTS: Contents = {"torch_npu": _torch_npu, "pypto_pro": _pypto, "pypto_pro.language": _LANGUAGE}
+def _empty(name: str) -> Callable[[], dict[str, Any]]:
+    return lambda: {"__getattr__": lacking(name)}
 
 
-def _is_a_probe() -> bool:
-    """Libraries ask whether `torch_npu` is installed, and would then leave Triton for its operators."""
-    return any(frame.f_code is importlib.util.find_spec.__code__ for frame, _ in traceback.walk_stack(None))
-
-
-class _Finder(StandInFinder):
-    def find_spec(self, name: str, *search: object) -> ModuleSpec | None:
-        return None if name == "torch_npu" and _is_a_probe() else super().find_spec(name)
+_CONTENTS: Contents = {
+    "torch_npu": _torch_npu,
+    # Importing these makes Inductor, and code that names `cuda`, use the NPU. Here that is so already.
+    **{x: _empty(x) for x in ("torch_npu._inductor", "torch_npu.contrib", "torch_npu.contrib.transfer_to_npu")},
+    "pypto_pro": _pypto,
+    "pypto_pro.language": _LANGUAGE,
+}
 
 
 def install() -> None:
-    sys.meta_path.insert(0, _Finder(_CONTENTS))
+    sys.meta_path.insert(0, StandInFinder(_CONTENTS, hides=["torch_npu"]))

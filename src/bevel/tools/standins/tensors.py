@@ -22,11 +22,11 @@ from bevel.tools.standins.internals import DisableTorchFunction, asked_by_torch,
 from bevel.tools.standins.marks import GPU, is_marked, mark, names_gpu, tensors_in
 
 _Tensor = torch.Tensor
-_ANSWERS = {
-    _Tensor.device.__get__: GPU,
-    _Tensor.is_cuda.__get__: True,
-    _Tensor.is_cpu.__get__: False,
-    _Tensor.get_device: 0,
+_ANSWERS: dict[object, Callable[[], object]] = {
+    _Tensor.device.__get__: marks.device_of_marked,
+    _Tensor.is_cuda.__get__: lambda: True,
+    _Tensor.is_cpu.__get__: lambda: False,
+    _Tensor.get_device: lambda: 0,
 }
 _is_autocast_enabled = torch.is_autocast_enabled  # before `autocast` wraps it
 _MAY_NOT_COPY = (_Tensor.to, torch.as_tensor, torch.asarray)
@@ -68,8 +68,14 @@ def _move(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
 def _device(*args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and type(args[0]) is int:
         return torch.device("cuda", args[0])
-    is_npu = args and isinstance(args[0], str) and args[0].startswith("npu")
-    return torch.device("cuda" + args[0][3:], *args[1:], **kwargs) if is_npu else torch.device(*args, **kwargs)
+    if not (args and isinstance(args[0], str) and args[0].startswith("npu") and names_gpu(args[0])):
+        return torch.device(*args, **kwargs)
+    device = torch.device(_as_cuda(args[0]), *args[1:], **kwargs)
+    return device if asked_by_torch() else marks.NpuDevice(str(device).replace("cuda", "npu"))
+
+
+def _as_cuda(device: Any) -> Any:
+    return device.replace("npu", "cuda") if isinstance(device, str) and names_gpu(device) else device
 
 
 def _note_if_a_base(view: Any) -> Any:
@@ -99,6 +105,8 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
 def _dispatch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func is torch.device:
         return _device(*args, **kwargs)
+    if func is internals.parse_to:
+        return func(*map(_as_cuda, args), **{name: _as_cuda(value) for name, value in kwargs.items()})
     if func is _Tensor.as_strided or func is torch.as_strided:
         return _note_if_a_base(marks.inherit(func(*args, **kwargs), tensors_in(*args, *kwargs.values())))
     if func is _Tensor.is_pinned:
@@ -111,7 +119,7 @@ def _dispatch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     by_position = func in (_Tensor.to, _Tensor.type_as) and len(args) > 1
     if func is _Tensor.cuda or func is _Tensor.cpu or (by_position and not isinstance(args[1], torch.dtype | None)):
         return _move(func, args, kwargs)
-    if device is not None and func is not internals.parse_to:
+    if device is not None:
         on_gpu = names_gpu(device)
         result = _call(func, args, {**kwargs, "device": "cpu"} if on_gpu else kwargs, on_gpu)
         return _placed(result, args[0] if args else None, on_gpu) if func in _MAY_NOT_COPY else mark(result, on_gpu)
@@ -130,7 +138,7 @@ class StandInMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if torch.compiler.is_dynamo_compiling():
             return compiling.traced(func, args, kwargs or {})
         if func in _ANSWERS:
-            return _ANSWERS[func] if is_marked(args[0]) and not asked_by_torch() else func(*args)
+            return _ANSWERS[func]() if is_marked(args[0]) and not asked_by_torch() else func(*args)
         return _dispatch(func, args, kwargs or {})
 
 
@@ -166,7 +174,7 @@ def _default_device(
 
 
 def _get_default_device(original: Callable[[], Any]) -> Any:
-    return GPU if not asked_by_torch() and is_marked(torch.empty(0)) else original()
+    return marks.device_of_marked() if not asked_by_torch() and is_marked(torch.empty(0)) else original()
 
 
 def install() -> None:

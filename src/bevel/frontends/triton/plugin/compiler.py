@@ -8,7 +8,8 @@ from typing import Any
 
 from triton.backends import compiler
 
-from bevel.frontends.triton.options import ARCH, Options, check, parse
+from bevel.frontends.triton.ascend.mode import MODE
+from bevel.frontends.triton.options import Options, check, is_host, parse
 
 
 def takes_the_gpu() -> bool:
@@ -44,14 +45,14 @@ class BevelBackend(compiler.BaseBackend):  # type: ignore[misc]
         has_other = "cpu" in backends and backends["cpu"].compiler.supports_target(target)
         if target.backend == "cuda":
             return takes_the_gpu()
-        return bool(target.arch == ARCH or (target.backend == "cpu" and not has_other))
+        return bool(is_host(target) or (target.backend == "cpu" and not has_other))
 
     def hash(self) -> str:
         """Of all that decides what the stages put into Triton's cache."""
         from bevel.runtime.cache import own_digest
 
         disabled = os.environ.get("BEVEL_DISABLE_PASSES") if self.is_gpu else None
-        parts = self.target.backend, self.target.arch, self.binary_ext, disabled, self.is_deferring
+        parts = self.target.backend, self.target.arch, self.binary_ext, disabled, self.is_deferring, MODE.is_on and MODE
         return f"bevel-{own_digest().hex()}-{'-'.join(map(str, parts))}"
 
     def parse_options(self, options: dict[str, Any]) -> Options:
@@ -78,4 +79,6 @@ class BevelBackend(compiler.BaseBackend):  # type: ignore[misc]
     def get_module_map(self) -> dict[str, ModuleType]:
         from triton.language.extra.cuda import libdevice
 
+        if MODE.is_on:
+            from bevel.frontends.triton.ascend import libdevice
         return {"triton.language.extra.libdevice": libdevice}

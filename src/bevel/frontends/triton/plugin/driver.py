@@ -10,6 +10,7 @@ from typing import Any
 from triton.backends import compiler, driver
 
 from bevel.frontends.triton import internals
+from bevel.frontends.triton.ascend.mode import MODE
 from bevel.frontends.triton.options import ARCH
 from bevel.frontends.triton.plugin.compiler import takes_the_gpu
 
@@ -48,7 +49,7 @@ class BevelDriver(driver.DriverBase):  # type: ignore[misc]
             cls._asking_others = False
 
     def get_current_target(self) -> Any:
-        return self._target
+        return compiler.GPUTarget("npu", MODE.chip_name, 0) if MODE.uses_npu else self._target
 
     def get_current_device(self) -> int:
         return 0
@@ -60,7 +61,7 @@ class BevelDriver(driver.DriverBase):  # type: ignore[misc]
         return 0
 
     def get_active_torch_device(self) -> Any:
-        return importlib.import_module("torch").device(self._device.torch_device_name)
+        return importlib.import_module("torch").device("npu:0" if MODE.uses_npu else self._device.torch_device_name)
 
     def get_device_interface(self) -> Any:
         return self._device
