@@ -28,7 +28,7 @@ from bevel.runtime.arguments import Packer, packed_launch
 from bevel.targets.ascend.machine import CHIPS
 from bevel.targets.ascend.pipeline import PIPELINES
 from bevel.targets.ascend.schedule import auto_schedule
-from bevel.targets.ascend.simulator.programs import ScalarUnit, simulate, storages_of
+from bevel.targets.ascend.simulator.programs import CachingUnit, simulate, storages_of
 
 NPU = Setting("cpu", "npu")
 DEFAULT_LAYERS = (
@@ -41,7 +41,7 @@ DEFAULT_LAYERS = (
 PASSES = ("auto_schedule", "lower_schedule")
 
 
-class FirstCoreOnly(ScalarUnit):
+class FirstCoreOnly(CachingUnit):
     def run_kernel(self) -> None:
         if self.number == 0:
             super().run_kernel()
@@ -58,7 +58,7 @@ class Compiled:
         packer = Packer(self.kernel.attrs["signature"], self.attempt.names)
         return (block := packer.pack(*self.attempt.grid, self.attempt.args)), packer.slots(block)
 
-    def cycles(self, unit: type[ScalarUnit] = ScalarUnit) -> float:
+    def cycles(self, unit: type[CachingUnit] = CachingUnit) -> float:
         block, slots = self.packed()
         return simulate(self.kernel, self.attempt.grid, block, storages_of(self.kernel, slots), unit).cycles
 
@@ -97,7 +97,7 @@ def compiled(attempt: launch.Attempt, scheduler: str = "Z3", **attrs: int) -> Co
     return Compiled(attempt, kernel, sum(record.seconds for record in own), is_by_z3)
 
 
-def z3_gain(best: Compiled, unit: type[ScalarUnit] = ScalarUnit) -> tuple[float, float]:
+def z3_gain(best: Compiled, unit: type[CachingUnit] = CachingUnit) -> tuple[float, float]:
     """The cycles with the heuristic alone, and with Z3."""
     cycles = best.cycles(unit)
     return compiled(best.attempt, "heuristic").cycles(unit) if best.is_by_z3 else cycles, cycles

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import re
 import tempfile
@@ -40,7 +41,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seeds", batches, ids=lambda batch: f"from{batch.start}")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would scan PyTorch, Triton and all the tests again
+
+
 def pytest_unconfigure():
+    gc.unfreeze()
     _caches.cleanup()
 
 

@@ -54,7 +54,7 @@ def launches_of(attempt):
 
 def flag_pairs(kernel, launches):
     """Each holds the sets and the waits that meet when the kernel runs."""
-    pending, groups, issue = defaultdict(deque), {}, programs.ScalarUnit.on_instruction
+    pending, groups, issue = defaultdict(deque), {}, programs.CachingUnit.on_instruction
 
     def watch(unit, op):
         name = op.attrs["name"]
@@ -64,7 +64,7 @@ def flag_pairs(kernel, launches):
         issue(unit, op)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(programs.ScalarUnit, "on_instruction", watch)
+        patch.setattr(programs.CachingUnit, "on_instruction", watch)
         for attempt in launches:
             simulated(kernel, attempt)
     for (*flag, is_set), sets in list(pending.items()):

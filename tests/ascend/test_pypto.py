@@ -74,7 +74,9 @@ def test_libraries_that_look_for_an_npu_find_none(tmp_path):
     (tmp_path / "probe.py").write_text("\n".join(lines))
     command = [sys.executable, "-m", "bevel", "run", "--target", "cuda", tmp_path / "probe.py"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.stdout.startswith("None\nerror[unsupported-op]: `torch_npu` has no stand-in beside a real GPU"), done.stderr
+    assert done.stdout.startswith("None\nerror[unsupported-op]: `torch_npu` has no stand-in beside a real GPU"), (
+        done.stderr
+    )
 
 
 @pytest.mark.parametrize("blocks", [1, 3, 56])

@@ -31,8 +31,12 @@ class AddressSpace:
     """Accesses inside one of the `known` allocations cost a comparison. For the rest, Linux is asked."""
 
     def __init__(self, known: Iterable[tuple[int, int]]) -> None:
-        self.known = [(start, end) for start, end in known if end - start < _LARGEST_ALLOCATION]
+        self.known: list[tuple[int, int]] = []
         self.mapped: dict[bool, Array] = {}
+        self.add(known)
+
+    def add(self, known: Iterable[tuple[int, int]]) -> None:
+        self.known += [(start, end) for start, end in known if end - start < _LARGEST_ALLOCATION]
 
     def check(self, addresses: Array, first: int, last: int, size: int, writes: bool) -> None:
         if any(start <= first and last + size <= end for start, end in self.known) or sys.platform != "linux":

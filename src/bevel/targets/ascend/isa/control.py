@@ -35,7 +35,7 @@ def set_flag(core: Core, number: int, source: str, target: str) -> None:
         flag.signal, flag.raised_at = queue.signal(), work.loc
         return True
 
-    core.issue(Work(f"SetFlag<{source}_{target}>", pipe, gate=raise_it))
+    core.issue(Work(f"SetFlag<{source}_{target}>", pipe, gate=raise_it, wakes=[core]))
 
 
 @declare("WaitFlag", Pipe.S, "i", "WaitFlag<HardEvent::{mode[0]}_{mode[1]}>({0})")
@@ -49,13 +49,13 @@ def wait_flag(core: Core, number: int, source: str, target: str) -> None:
         flag.signal, flag.lowered_by = None, len(queue.log) + 1
         return True
 
-    core.issue(Work(f"WaitFlag<{source}_{target}>", pipe, gate=lower_it))
+    core.issue(Work(f"WaitFlag<{source}_{target}>", pipe, gate=lower_it, wakes=()))
 
 
 @declare("PipeBarrier", Pipe.S, "", "PipeBarrier<PIPE_{mode[0]}>()")
 def pipe_barrier(core: Core, pipe: str) -> None:
     def drain_one(queue: Queue, work: Work) -> bool:
-        queue.learn(*queue.signal())
+        queue.drain()
         return True
 
     def drain_all(scalar: Queue, work: Work) -> bool:
@@ -68,8 +68,8 @@ def pipe_barrier(core: Core, pipe: str) -> None:
 
     if pipe == "S":
         raise core.fault("unsupported-op", "there is no barrier on PIPE_S", "the scalar unit runs in order")
-    is_all = pipe == "ALL"
-    core.issue(Work(f"PipeBarrier<{pipe}>", Pipe.S if is_all else Pipe(pipe), gate=drain_all if is_all else drain_one))
+    own, gate = (Pipe.S, drain_all) if pipe == "ALL" else (Pipe(pipe), drain_one)
+    core.issue(Work(f"PipeBarrier<{pipe}>", own, gate=gate, wakes=()))
 
 
 def _mutex(core: Core, name: str, number: int, holder: str | None) -> Mutex:
@@ -93,7 +93,7 @@ def lock(core: Core, number: int, pipe: str) -> None:
             queue.learn(*mutex.signal)
         return mutex.served == ticket
 
-    core.issue(Work(f"Lock<{pipe}>", Pipe(pipe), gate=take))
+    core.issue(Work(f"Lock<{pipe}>", Pipe(pipe), gate=take, wakes=()))
 
 
 @declare("Unlock", Pipe.S, "i", "Mutex::Unlock<PIPE_{mode[0]}>({0})")
@@ -105,7 +105,7 @@ def unlock(core: Core, number: int, pipe: str) -> None:
         mutex.served, mutex.signal, mutex.released_by = mutex.served + 1, queue.signal(), queue.pipe
         return True
 
-    core.issue(Work(f"Unlock<{pipe}>", Pipe(pipe), gate=release))
+    core.issue(Work(f"Unlock<{pipe}>", Pipe(pipe), gate=release, wakes=[core]))
 
 
 def _check_cross_core(core: Core, name: str, number: int) -> None:
@@ -142,7 +142,7 @@ def cross_core_set_flag(core: Core, number: int, mode: str, pipe: str) -> None:
             counter.signals.append((*queue.signal(), work.loc))
         return True
 
-    core.issue(Work("CrossCoreSetFlag", Pipe(pipe), gate=send))
+    core.issue(Work("CrossCoreSetFlag", Pipe(pipe), gate=send, wakes=partners))
 
 
 @declare("CrossCoreWaitFlag", Pipe.S, "i", "CrossCoreWaitFlag({0})")
@@ -163,7 +163,7 @@ def wait_across(core: Core, number: int, modes: str = "210", pipe: str = "S") ->
         queue.known[core.waits] = passed
         return True
 
-    core.issue(Work("CrossCoreWaitFlag", Pipe(pipe), gate=receive))
+    core.issue(Work("CrossCoreWaitFlag", Pipe(pipe), gate=receive, wakes=()))
 
 
 # The hardware orders these with the instructions round them, so each of those captures the state when it is issued.

@@ -11,7 +11,7 @@ from bevel.ir.types import Array
 from bevel.targets.ascend.isa.lanes import Active
 from bevel.targets.ascend.isa.numbers import Function, clamped, maximum, minimum
 from bevel.targets.ascend.isa.table import constant, declare, lanes_at, of_type, placed, rows_at, within
-from bevel.targets.ascend.machine import BLOCK, ELEMENTS, MAX_ROWS, REPEAT, Pipe, rounded_up
+from bevel.targets.ascend.machine import BLOCK, C_NAMES, ELEMENTS, MAX_ROWS, REPEAT, Pipe, rounded_up
 from bevel.targets.ascend.simulator.core import Core, Cost, Work
 from bevel.targets.ascend.simulator.memory import HostRows, Lanes, Span, Tensor
 
@@ -35,7 +35,7 @@ def _check_rows(
     core: Core, ub: Tensor, gm: Tensor, rows: int, length: int, gaps: tuple[int, int], is_load: bool
 ) -> None:
     """The gaps are the source's and the destination's. A load on the 950 may step back, and so reread a row."""
-    of_type(core, "DataCopyPad", tuple(ELEMENTS.values()), ub, gm)
+    of_type(core, "DataCopyPad", C_NAMES, ub, gm)
     placed(core, "DataCopyPad", ub, "ub")
     placed(core, "DataCopyPad", gm, "gm", 1)
     within(core, "DataCopyPad", MAX_ROWS, block_count=rows)
@@ -69,25 +69,30 @@ def copy_in(
     source = rows_at(core, "DataCopyPad", src, rows, length + src_gap, length)
     target = rows_at(core, "DataCopyPad", dst, rows, width + BLOCK * dst_gap, width)
 
-    def effect() -> None:
-        values, poison = (x.reshape(rows, length) for x in (source.read(), source.poison()))
-        if width != length:
-            if left or right:
-                fillers = (value, np.zeros(size, np.uint8)) if is_padded else np.full((2, size), 0xFF, np.uint8)
-                whole = [np.tile(x, (rows, width // size)) for x in fillers]
-            else:  # the row's first element, whatever the padding value is
-                whole = [np.tile(x[:, :size], width // size) for x in (values, poison)]
-            whole[0][:, data], whole[1][:, data] = values, poison
-            values, poison = whole
-        target.write(values.ravel(), poison.ravel())
+    def padded(given: Array, filler: Array) -> Array:
+        """With no padding asked for, the filler is the row's first element, whatever the padding value is."""
+        given, whole = given.reshape(rows, length), np.empty((rows, width // size, size), np.uint8)
+        whole[:, :left] = whole[:, left + length // size :] = filler if left or right else given[:, None, :size]
+        whole.reshape(rows, width)[:, data] = given
+        return whole.ravel()
 
-    core.issue(
-        Work("DataCopyPad", Pipe.MTE2, [source], [target], effect, transfer_cost(core, "gm", "ub", rows * width))
-    )
+    def carry(source: Span, target: Span) -> None:
+        if width == length:
+            return _carry(source, target)
+        filler, unknown = (value, np.zeros(size, np.uint8)) if is_padded else np.full((2, size), 0xFF, np.uint8)
+        is_defined = (is_padded or not (left or right)) and source.is_defined()
+        return target.write(padded(source.read(), filler), None if is_defined else padded(source.poison(), unknown))
+
+    cost = transfer_cost(core, "gm", "ub", rows * width)
+    core.issue(Work.transfer("DataCopyPad", Pipe.MTE2, source, target, carry, cost))
 
 
-def to_global(core: Core, name: str, target: Span) -> tuple[Span, Callable[[Array, Array], None]]:
-    """The span under the atomic mode of this moment, and how to write bytes and their poison to it."""
+def _carry(source: Span, target: Span) -> None:
+    target.write(source.read().ravel(), None if source.is_defined() else source.poison().ravel())
+
+
+def to_global(core: Core, name: str, target: Span) -> tuple[Span, Callable[..., None]]:
+    """The span under the atomic mode of this moment, and how to write bytes and their poison to it, or to its like."""
     atomic, loc = core.atomic.split(), core.loc
     saturates = core.saturates and not {"half", "bfloat16_t"}.isdisjoint(atomic)
     if atomic and isinstance(target, HostRows):
@@ -95,29 +100,32 @@ def to_global(core: Core, name: str, target: Span) -> tuple[Span, Callable[[Arra
         if target.width % ELEMENTS[atomic[1]].itemsize:
             raise core.fault("misaligned", f"`{name}` cannot update {target.width} bytes a row as atomic {atomic[1]}")
 
-    def write(values: Array, poison: Array) -> None:
-        if isinstance(target, HostRows) and np.count_nonzero(poison):
+    def write(values: Array, poison: Array | None, target: Span = target) -> None:
+        if poison is not None and isinstance(target, HostRows) and np.count_nonzero(poison):
             core.loc = loc
             message = (
                 f"`{name}` writes to GM what nothing has defined, from byte {np.flatnonzero(poison)[0]:,} of it on"
             )
             raise core.fault("poison-reaches-gm", message, "buffers hold garbage until they are written")
-        old = target.read()
         if atomic:
-            sides = (np.ascontiguousarray(x).reshape(-1).view(ELEMENTS[atomic[1]]) for x in (old, values))
+            sides = (np.ascontiguousarray(x).reshape(-1).view(ELEMENTS[atomic[1]]) for x in (target.read(), values))
             values = _COMBINERS[atomic[0]](*sides)
             values = (clamped(values) if saturates else values).view(np.uint8)
-        target.write(values.reshape(old.shape), poison.reshape(old.shape))
+        target.write(values.reshape(target.shape), None if poison is None else poison.reshape(target.shape))
 
     return target, write
 
 
 def move(core: Core, name: str, pipe: Pipe, source: Span, target: Span, cost: Cost) -> None:
     """Issue a transfer that converts nothing. Only MTE3's go to GM."""
-    target, write = to_global(core, name, target) if pipe is Pipe.MTE3 else (target, target.write)
-    core.issue(
-        Work(name, pipe, [source], [target], lambda: write(source.read().ravel(), source.poison().ravel()), cost)
-    )
+    if pipe is not Pipe.MTE3:
+        return core.issue(Work.transfer(name, pipe, source, target, _carry, cost))
+    target, write = to_global(core, name, target)
+
+    def carry(source: Span, target: Span) -> None:
+        write(source.read(), None if source.is_defined() else source.poison(), target)
+
+    return core.issue(Work.transfer(name, pipe, source, target, carry, cost))
 
 
 @declare("DataCopyOut", Pipe.MTE3, "Wriiii", f"DataCopyPad({{0}}, {{1}}, {_ROWS})")
@@ -163,7 +171,7 @@ def copy_blocks(core: Core, dst: Tensor, src: Tensor, rows: int, blocks: int, sr
     """`DataCopy`, which counts everything in blocks."""
     if (route := (src.space, dst.space)) not in _ROUTES or (route == ("l1", "gm") and core.chip.has_registers):
         raise core.fault("wrong-memory", f"`DataCopy` has no path from {src.space.upper()} to {dst.space.upper()}")
-    of_type(core, "DataCopy", tuple(ELEMENTS.values()), dst, src)
+    of_type(core, "DataCopy", C_NAMES, dst, src)
     for tensor in (dst, src):
         placed(core, "DataCopy", tensor, tensor.space, 1 if tensor.space == "gm" else BLOCK)
     within(core, "DataCopy", MAX_ROWS, block_count=rows)
@@ -181,7 +189,7 @@ def copy_blocks(core: Core, dst: Tensor, src: Tensor, rows: int, blocks: int, sr
 
 
 def _element(core: Core, name: str, tensor: Tensor) -> Span:
-    of_type(core, name, tuple(ELEMENTS.values()), tensor)
+    of_type(core, name, C_NAMES, tensor)
     placed(core, name, tensor, "gm" if tensor.space == "gm" else "ub", size := tensor.dtype.itemsize)
     return lanes_at(core, name, tensor, 1) if tensor.memory else rows_at(core, name, tensor, 1, 0, size)
 
@@ -197,12 +205,12 @@ def get_value(core: Core, tensor: Tensor) -> Array:
 
 
 def is_defined(core: Core, tensor: Tensor) -> bool:
-    return not _element(core, "GetValue", tensor).poison().any()
+    return _element(core, "GetValue", tensor).is_defined()
 
 
 def set_value(core: Core, tensor: Tensor, value: float | Array) -> None:
     span, data = _element(core, "SetValue", tensor), constant(core, "SetValue", value, tensor.dtype)
-    work = Work("SetValue", Pipe.S, (), [span], lambda: span.write(data, np.zeros(1, bool)))
+    work = Work("SetValue", Pipe.S, (), [span], lambda: span.write(data))
     if isinstance(span, HostRows):
         work.gate = functools.partial(core.group.store_through_cache, line=tensor.cache_line)
         data = data.view(np.uint8)

@@ -6,11 +6,21 @@ import numpy as np
 
 from bevel.ir.types import Array
 from bevel.targets.ascend.isa.copies import move, to_global, transfer_cost
-from bevel.targets.ascend.isa.numbers import clamped, converted
-from bevel.targets.ascend.isa.table import BYTE, constant, declare, elements, lanes_at, of_type, placed, rows_at, within
+from bevel.targets.ascend.isa.numbers import clamped, converted, widened
+from bevel.targets.ascend.isa.table import (
+    constant,
+    declare,
+    elements,
+    lanes_at,
+    of_type,
+    placed,
+    rows_at,
+    runs_at,
+    within,
+)
 from bevel.targets.ascend.machine import BLOCK, ELEMENTS, FRACTAL, FRACTAL_ROWS, KIB, MAX_REPEATS, Pipe, rounded_up
 from bevel.targets.ascend.simulator.core import Core, Cost, Work
-from bevel.targets.ascend.simulator.memory import Tensor
+from bevel.targets.ascend.simulator.memory import Span, Tensor
 
 OPERANDS = elements("half bfloat16 float int8")
 MAX_ROW_PITCH = 65_535  # elements
@@ -33,16 +43,18 @@ def copy_nd_to_nz(core: Core, dst: Tensor, src: Tensor, rows: int, columns: int,
         return
     length = columns * src.dtype.itemsize
     source = rows_at(core, "DataCopy", src, rows, pitch * src.dtype.itemsize, length)
-    row, byte = np.ogrid[:rows, : rounded_up(length, BLOCK)]
-    places = BLOCK * (byte // BLOCK * strides[0] + row * strides[1]) + byte % BLOCK
-    target = lanes_at(core, "DataCopy", dst._replace(dtype=BYTE), places)
+    (row, block), width = np.ogrid[:rows, : -(-length // BLOCK)], rounded_up(length, BLOCK)
+    target = runs_at(core, "DataCopy", dst, BLOCK * (block * strides[0] + row * strides[1]), BLOCK, (rows, width))
 
-    def effect() -> None:
-        target.write(
-            *(np.pad(x.reshape(rows, length), ((0, 0), (0, -length % BLOCK))) for x in (source.read(), source.poison()))
-        )
+    def filled(given: Array) -> Array:
+        given = given.reshape(rows, length)
+        return given if width == length else np.hstack([given, np.zeros((rows, width - length), np.uint8)])
 
-    core.issue(Work("DataCopy", Pipe.MTE2, [source], [target], effect, transfer_cost(core, "gm", "l1", places.size)))
+    def carry(source: Span, target: Span) -> None:
+        target.write(filled(source.read()), None if source.is_defined() else filled(source.poison()))
+
+    cost = transfer_cost(core, "gm", "l1", rows * width)
+    core.issue(Work.transfer("DataCopy", Pipe.MTE2, source, target, carry, cost))
 
 
 @declare("Fill", Pipe.MTE2, "weiii", "Fill({0}, InitConstValueParams<{T[0]}>({2}, {3}, {4}, {1}))")
@@ -56,7 +68,7 @@ def fill(core: Core, dst: Tensor, scalar: float, repeat: int, blocks: int, gap: 
     size, value = repeat * blocks * BLOCK, constant(core, "Fill", scalar, dst.dtype)
     target = rows_at(core, "Fill", dst, repeat, (blocks + gap) * BLOCK, blocks * BLOCK)
     data, cost = value.repeat(size // value.itemsize).view(np.uint8), transfer_cost(core, "l1", "l0a", size)
-    core.issue(Work("Fill", Pipe.MTE2, (), [target], lambda: target.write(data, np.zeros(1, bool)), cost))
+    core.issue(Work("Fill", Pipe.MTE2, (), [target], lambda: target.write(data), cost))
 
 
 @declare("LoadData", Pipe.MTE1, "wriiiii", "LoadData({0}, {1}, LoadData2DParams({2}, {3}, {4}, 0, {5}, {6}, 0))")
@@ -160,18 +172,20 @@ def mmad(core: Core, c: Tensor, a: Tensor, b: Tensor, m: int, n: int, k: int, ov
     saturates, loc = core.saturates, core.loc
 
     def effect() -> None:
-        x, y = (side.read().astype(np.int64 if c.dtype.kind == "i" else np.float64) for side in sides)
-        total, poison = x @ y.T, sides[0].poison().any(1, keepdims=True) | sides[1].poison().any(1)
+        x, y = (widened(side.read()).astype(np.float64) for side in sides)  # which holds any sum of int8 exactly
+        total, poison = x @ y.T, np.zeros(1, bool)
+        if not all(side.is_defined() for side in sides):
+            poison = np.asarray(sides[0].poison().any(1, keepdims=True) | sides[1].poison().any(1))
         if c.dtype.kind == "f" and poison.any():
             core.loc, message = loc, "`Mmad` reads elements that nothing has defined, and a NaN there may fault an NPU"
             raise core.fault("poison-reaches-mmad", message, "fill them in L1, or leave them out of m, n and k")
         if c.dtype.kind == "f" and not total.all():  # NumPy starts from 0.0, which loses a sum of negative zeros
-            agree = np.signbit(x) @ np.signbit(y).T | ~np.signbit(x) @ ~np.signbit(y).T
-            total = np.where((total == 0) & ~agree, -0.0, total)
+            x, y = (np.copysign(1, side, dtype=np.float32) for side in (x, y))
+            total[(total == 0) & (x @ y.T == -k)] = -0.0
         if not overwrites:
-            total, poison = total + target.read(), poison | (target.poison() != 0)
+            total, poison = total + target.read(), poison if target.is_defined() else poison | (target.poison() != 0)
         result = converted(total, c.dtype, "NONE") if c.dtype.kind == "i" else total.astype(c.dtype)
-        target.write(clamped(result) if saturates and c.dtype.kind == "f" else result, np.asarray(poison))
+        target.write(clamped(result) if saturates and c.dtype.kind == "f" else result, poison if poison.any() else None)
 
     steps = across * down * -(-k // (core.chip.float_depth if a.dtype.itemsize == 4 else c0))
     core.issue(Work("Mmad", Pipe.M, sides, [target], effect, Cost(steps), is_in_order=follows_in_order(m, n)))
@@ -197,15 +211,14 @@ def fixpipe(
     target, write = to_global(core, "Fixpipe", rows_at(core, "Fixpipe", dst, m, pitch * size, n * size))
     saturates = core.saturates and quant != "NoQuant"
 
-    def effect() -> None:
+    def carry(source: Span, target: Span) -> None:
         values = np.maximum(source.read(), 0) if relu else source.read()
         values = values if quant == "NoQuant" else converted(values, dst.dtype, "RINT")
-        write(
-            (clamped(values) if saturates else values).view(np.uint8),
-            -(source.poison() != 0).astype(np.uint8).repeat(size, 1),
-        )
+        poison = None if source.is_defined() else -(source.poison() != 0).astype(np.uint8).repeat(size, 1)
+        write((clamped(values) if saturates else values).view(np.uint8), poison, target)
 
-    core.issue(Work("Fixpipe", Pipe.FIX, [source], [target], effect, transfer_cost(core, "l0c", "gm", m * n * size)))
+    cost = transfer_cost(core, "l0c", "gm", m * n * size)
+    core.issue(Work.transfer("Fixpipe", Pipe.FIX, source, target, carry, cost))
 
 
 _CAST = "Fixpipe({0}, {1}, FixpipeParamsV220({2}, {3}, {4}, {5}, false, QuantMode_t::{mode[0]}, 0, 1, 0, 0, 0))"

@@ -12,7 +12,7 @@ from bevel.ir.types import Array
 from bevel.targets.ascend.isa import control
 from bevel.targets.ascend.isa.table import TABLE, lanes_at, placed, within
 from bevel.targets.ascend.machine import BLOCK, MAX_REPEATS, Pipe
-from bevel.targets.ascend.simulator.core import Core, Work
+from bevel.targets.ascend.simulator.core import Core, Cost, Work
 from bevel.targets.ascend.simulator.memory import Lanes, Tensor
 
 COUNTER_PENALTY = 16  # cycles, for an op on two tensors
@@ -90,7 +90,7 @@ class Active(NamedTuple):
 
     def issue(self, reads: Sequence[Lanes], target: Lanes, effect: Callable[[], None], extra: float = 0) -> None:
         each = TABLE[self.name].cost
-        cost = each._replace(cycles=each.cycles * self.repeats + extra)
+        cost = Cost(each.cycles * self.repeats + extra, each.head, each.tail)
         self.core.issue(Work(self.name, Pipe.V, reads, [target], effect, cost))
 
 
@@ -106,22 +106,20 @@ def check_strides(core: Core, name: str, strides: Sequence[int], most_repeat_str
 
 
 def _lie_apart(target: Lanes, source: Lanes) -> bool:
-    written, read = target.hull, source.hull
-    return written[1] <= read[0] or read[1] <= written[0]
+    return target.end <= source.start or source.end <= target.start
 
 
 def _narrows_or_coincides(target: Lanes, source: Lanes) -> bool:
     """Two runs from one address, so that no lane is written before it is read."""
-    written, read = target.hull, source.hull
-    are_runs = isinstance(target.at, slice) and isinstance(source.at, slice)
-    return are_runs and written[0] == read[0] and written[1] <= read[1]
+    return target.is_dense and source.is_dense and target.start == source.start and target.end <= source.end
 
 
 def _first_writers(target: Lanes, writers: Array, source: Lanes) -> Array:
     """For each byte of `source`, the least of the `writers` of the elements that hold it."""
-    first = np.full(target.memory.size, np.iinfo(np.int64).max)
-    np.minimum.at(first, target.bytes, writers)
-    found: Array = first[source.bytes]
+    start = min(target.start, source.start)
+    first, written = np.full(max(target.end, source.end) - start, np.iinfo(np.int64).max), target.bytes - start
+    np.minimum.at(first, written.ravel(), np.broadcast_to(writers, written.shape).ravel())
+    found: Array = first[source.bytes - start]
     return found
 
 

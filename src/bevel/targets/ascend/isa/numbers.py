@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -27,10 +28,45 @@ _ROUNDINGS: dict[str, Function] = {
 
 def _ordering_zeros(function: Function, on_ties: Function) -> Function:
     """NaN wins, and -0.0 is below 0.0."""
-    return lambda a, b: np.where(a == b, on_ties(*map(numerics.unsigned, (a, b))).view(a.dtype), function(a, b))
+
+    def extreme(a: Array, b: Array) -> Any:
+        result = np.asarray(function(a, b))
+        if result.dtype.kind in "iu" or not np.count_nonzero(result == 0):
+            return result
+        bits, tied = numerics.unsigned(result), on_ties(numerics.unsigned(a), numerics.unsigned(b))
+        return (bits ^ (bits ^ tied) * (a == b)).view(result.dtype)
+
+    return extreme
 
 
 maximum, minimum = _ordering_zeros(np.maximum, np.bitwise_and), _ordering_zeros(np.minimum, np.bitwise_or)
+
+
+_FOLDS = {"Add": (np.add, np.add), "Max": (np.maximum, maximum), "Min": (np.minimum, minimum)}
+
+
+def neutral(name: str, dtype: Element) -> Array:
+    """What `Add`, `Max` or `Min` can take, and leave the other operand as it is."""
+    low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
+    return np.array({"Add": -0.0, "Max": low, "Min": high}[name]).astype(dtype)
+
+
+def folded(name: str, terms: Array, axis: int) -> Array:
+    """`Add`, `Max` or `Min` of one term after another. The axis stays. It must not be the last, which NumPy pairs."""
+    whole, function = _FOLDS[name]
+    result: Array = whole.reduce(terms, axis, terms.dtype, keepdims=True, initial=neutral(name, terms.dtype))
+    if function is not whole and not result.all():  # NumPy does not order zeros
+        is_negative = (
+            np.signbit(terms).all(axis, keepdims=True) if name == "Max" else np.signbit(terms).any(axis, keepdims=True)
+        )
+        return np.where(result == 0, np.where(is_negative, -0.0, 0.0).astype(terms.dtype), result)
+    return result
+
+
+def blended(is_first: Array, x: Array, y: Array) -> Array:
+    """As `np.where`, which is several times slower when the choices follow no pattern."""
+    first, second = numerics.unsigned(x), numerics.unsigned(y)
+    return np.asarray(second ^ (first ^ second) * is_first).view(x.dtype)
 
 
 def relu(x: Array) -> Any:
@@ -80,9 +116,42 @@ def flushing(function: Function, dtype: Element) -> Function:
     return lambda *xs: flushed(np.asarray(function(*map(flushed, xs))).astype(dtype))
 
 
+@functools.cache
+def _halves_widened() -> Array:
+    return np.arange(1 << 16).astype(np.uint16).view(np.float16).astype(np.float64).astype(np.float32)
+
+
+def widened(x: Array) -> Array:
+    """To float32. NumPy converts half in software, and a table is quicker."""
+    return _halves_widened().take(x.view(np.uint16)) if x.dtype == np.float16 else x.astype(np.float32, copy=False)
+
+
+def _plainly_converted(x: Array, dtype: Element, rounding: Function) -> Array | None:
+    """In the common cases, where one of NumPy's own conversions gives the same."""
+    if x.dtype.kind in "iu":
+        is_whole = dtype.kind in "iu" and (np.can_cast(x.dtype, dtype) or _is_within(x, dtype))
+        is_rounded_once = rounding is np.rint and (dtype == np.float32 or (dtype.kind == "f" and x.itemsize <= 2))
+        return x.astype(dtype) if is_whole or is_rounded_once else None
+    if not isinstance(rounding, np.ufunc) or (x.itemsize > 4 and dtype.kind not in "iu"):
+        return None
+    if dtype.kind in "iu":
+        whole = rounding(x if x.itemsize > 4 else widened(x))
+        return np.asarray(whole, dtype) if _is_within(whole, dtype) else None
+    if dtype == x.dtype:
+        return np.asarray(rounding(widened(x)) + np.float32(0), dtype)
+    return np.asarray(widened(x), dtype) if rounding is np.rint else None
+
+
+def _is_within(x: Array, dtype: Element) -> bool:
+    limits = np.iinfo(dtype)
+    return bool(x.size and limits.min <= x.min().item() and x.max().item() <= limits.max)
+
+
 def converted(x: Array, dtype: Element, mode: str) -> Array:
     """Integers saturate, and NaN becomes 0. A float that is rounded to a whole number is never -0.0."""
     rounding = _ROUNDINGS.get(mode, np.rint)
+    if (plain := _plainly_converted(x, dtype, rounding)) is not None:
+        return plain
     wide: Array = x.astype(np.longdouble if x.dtype.itemsize == 8 else np.float64)
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)

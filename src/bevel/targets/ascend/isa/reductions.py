@@ -60,16 +60,24 @@ def reduce(
     active.check_later_repeats(target, (present // groups).repeat(len(fields)), source)
     tree = _tree(core, kind, src)
 
+    is_enabled = np.zeros((len(present), active.width // groups), bool)
+    is_enabled[row, lane] = True
+    is_full, is_empty = is_enabled.all(), ~is_enabled.any(1) & (kind == "Sum")
+
     def effect() -> None:
-        rows = np.full((len(present), active.width // groups), _KINDS[kind][1], src.dtype)
-        rows[row, lane], is_enabled = source.read(), np.zeros(rows.shape, bool)
-        is_enabled[row, lane], totals = True, tree(rows)
-        if kind == "Sum":
-            totals[~is_enabled.any(1)] = 0  # not -0.0
-        winners = _winners(kind, rows, is_enabled)
-        results = totals, winners.astype(f"u{src.dtype.itemsize}").view(src.dtype)
-        is_poison = np.bincount(row, source.poison() != 0, len(present)) > 0
-        target.write(np.stack([results[k] for k in fields], 1).ravel(), is_poison.repeat(len(fields)))
+        if is_full:
+            rows = source.read().reshape(is_enabled.shape)
+        else:
+            rows = np.full(is_enabled.shape, _KINDS[kind][1], src.dtype)
+            rows[is_enabled] = source.read()
+        results = [tree(rows)]
+        results[0][is_empty] = 0  # not -0.0
+        if 1 in fields:
+            results.append(_winners(kind, rows, is_enabled).astype(f"u{src.dtype.itemsize}").view(src.dtype))
+        values = results[fields[0]] if len(fields) == 1 else np.stack([results[k] for k in fields], 1).ravel()
+        if source.is_defined():
+            return target.write(values)
+        return target.write(values, (np.bincount(row, source.poison() != 0, len(present)) > 0).repeat(len(fields)))
 
     active.issue([source], target, effect)
 

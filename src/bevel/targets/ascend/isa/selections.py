@@ -9,7 +9,7 @@ import numpy as np
 from bevel.ir.types import Array
 from bevel.targets.ascend.isa import control
 from bevel.targets.ascend.isa.lanes import COUNTER_PENALTY, Active, check_strides, counted
-from bevel.targets.ascend.isa.numbers import COMPARISONS
+from bevel.targets.ascend.isa.numbers import COMPARISONS, blended
 from bevel.targets.ascend.isa.table import BYTE, constant, declare, elements, lanes_at, of_type, placed, within
 from bevel.targets.ascend.isa.vector import ADD_COST, FILL_COST, FLOATS, MOVED, SELECT_COST, on_chip
 from bevel.targets.ascend.machine import BLOCK, BLOCKS, MAX_REPEATS, REPEAT, Pipe
@@ -60,8 +60,9 @@ def compare(
 
     def effect() -> None:
         sides = [(x.read(), x.poison()) for x in sources] + scalar
-        answers = holds(sides[0][0], sides[1][0]), (sides[0][1] | sides[1][1]) != 0
-        target.write(*(np.packbits(x, bitorder="little") & enabled for x in answers))
+        answers = [holds(sides[0][0], sides[1][0])]
+        answers += [] if all(map(Lanes.is_defined, sources)) else [(sides[0][1] | sides[1][1]) != 0]
+        target.write(*[np.packbits(x, bitorder="little") & enabled for x in answers])
 
     active.issue(sources, target, effect)
 
@@ -99,13 +100,15 @@ def select(
     numbers = active.numbered() if mode else active.numbered() % active.width
     chooser = lanes_at(core, "Select", bits._replace(dtype=BYTE), int(numbers.max()) // 8 + 1)
 
+    picked = slice(active.count) if mode and active.numbers is None else numbers
+
     def effect() -> None:
-        is_first, is_unknown = (
-            np.unpackbits(x, bitorder="little")[numbers] != 0 for x in (chooser.read(), chooser.poison())
-        )
-        sides = [(x.read(), x.poison()) for x in sources] + scalar
-        values, poison = (np.where(is_first, x, y) for x, y in zip(*sides))
-        target.write(values, (poison != 0) | is_unknown)
+        is_first = np.unpackbits(chooser.read(), bitorder="little")[picked]
+        values = blended(is_first, *[x.read() for x in sources], *[x for x, _ in scalar])
+        if chooser.is_defined() and all(map(Lanes.is_defined, sources)):
+            return target.write(values)
+        poison = blended(is_first, *[x.poison() for x in sources], *[x for _, x in scalar])
+        return target.write(values, (poison | np.unpackbits(chooser.poison(), bitorder="little")[picked]) != 0)
 
     active.issue([chooser, *sources], target, effect, COUNTER_PENALTY * core.counts_lanes)
 
@@ -131,7 +134,9 @@ def brcb(core: Core, dst: Tensor, src: Tensor, repeat: int, block_stride: int, r
         target = active.lanes(dst, block_stride, repeat_stride)
         source = lanes_at(core, "Brcb", src, active.numbered() // each)
         active.check_overlap(target, source)
-        active.issue([source], target, lambda: target.write(source.read(), source.poison()))
+        active.issue(
+            [source], target, lambda: target.write(source.read(), None if source.is_defined() else source.poison())
+        )
 
 
 def gather(
@@ -249,4 +254,4 @@ def create_vec_index(core: Core, dst: Tensor, first_value: float, count: int) ->
     if count:
         target = active.lanes(dst, 1, BLOCKS)
         values = on_chip(core, "Adds", lambda x: x + np.arange(count), dst.dtype)(start).astype(dst.dtype)
-        active.issue((), target, lambda: target.write(values, np.zeros(1, bool)))
+        active.issue((), target, lambda: target.write(values))

@@ -99,9 +99,18 @@ def lanes_at(core: Core, name: str, tensor: Tensor, offsets: Array | int) -> Lan
     if isinstance(offsets, int):
         _in_range(core, name, tensor, tensor.address, tensor.address + offsets * size)
         return Lanes(tensor.memory, tensor.dtype, slice(first, first + offsets))
+    lanes = Lanes.in_runs(tensor.memory, tensor.dtype, first + offsets)
     if offsets.size:
-        _in_range(core, name, tensor, (first + int(offsets.min())) * size, (first + int(offsets.max()) + 1) * size)
-    return Lanes(tensor.memory, tensor.dtype, first + offsets)
+        _in_range(core, name, tensor, lanes.start, lanes.end)
+    return lanes
+
+
+def runs_at(core: Core, name: str, tensor: Tensor, offsets: Array, length: int, shape: tuple[int, ...]) -> Lanes:
+    """Runs of this many bytes, at these distances in bytes from the tensor's start."""
+    assert tensor.memory is not None
+    lanes = Lanes(tensor.memory, BYTE, tensor.address + offsets.ravel(), length, shape)
+    _in_range(core, name, tensor, lanes.start, lanes.end)
+    return lanes
 
 
 def rows_at(core: Core, name: str, tensor: Tensor, rows: int, pitch: int, width: int) -> Span:
@@ -111,7 +120,6 @@ def rows_at(core: Core, name: str, tensor: Tensor, rows: int, pitch: int, width:
         _in_range(core, name, tensor, span.address, span.end)
         return span
     _in_range(core, name, tensor, tensor.address, tensor.address + (rows - 1) * pitch + width)
-    offsets = (
-        rows * width if rows == 1 or pitch == width else (np.arange(rows)[:, None] * pitch + np.arange(width)).ravel()
-    )
-    return lanes_at(core, name, tensor._replace(dtype=BYTE), offsets)
+    if rows == 1 or pitch == width:
+        return Lanes(tensor.memory, BYTE, slice(tensor.address, tensor.address + rows * width))
+    return runs_at(core, name, tensor, np.arange(rows) * pitch, width, (rows * width,))

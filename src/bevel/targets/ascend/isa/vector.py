@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,6 @@ _WORDS, _SHIFTED = elements("int16 uint16"), elements("int16 uint16 int32 uint32
 MOVED = elements("int16 uint16 half bfloat16 int32 uint32 float")
 HALVES, _ACCUMULATED = elements("half bfloat16"), elements("half float int32")
 _OVERFLOWING = ("Add", "Sub", "Mul", "Adds", "Muls")
-_DEFINED = np.zeros(1, np.uint8)
 _FLUSHING = ("Exp", "Ln", "Sqrt", "Rsqrt", "Reciprocal", "Div")
 # As the vendor's cost model fits them. An op that it leaves out is given its nearest relative's.
 ADD_COST, SELECT_COST, FILL_COST = Cost(2, 10, 14), Cost(2, 13, 14), Cost(1, 11, 13)
@@ -77,7 +77,7 @@ def lanewise(
         return
     target, *sources = (active.lanes(x, strides[k], strides[count + k]) for k, x in enumerate(tensors))
     is_bitwise = name in ("And", "Or", "Not", "Copy", "Duplicate")
-    function = function if is_bitwise else on_chip(core, name, function, dtype)
+    plain, function = function, function if is_bitwise else on_chip(core, name, function, dtype)
     accumulates = (
         name in ("Add", "Sub", "Mul", "Max", "Min")
         and dtype in _ACCUMULATED
@@ -90,25 +90,48 @@ def lanewise(
         active.check_overlap(target, source)
 
     def compute(target: Lanes, *sources: Lanes) -> None:
-        values, poisons = [x.read() for x in sources], [x.poison() for x in sources]
-        result = np.asarray(function(*values)).astype(dtype, copy=False)
-        if not any(x.any() for x in poisons):
-            poison = _DEFINED
-        elif is_bitwise:
-            poison = _bitwise_poison(name, values, poisons)
-        else:
-            poison = np.logical_or.reduce([x != 0 for x in poisons])
-        target.write(result, poison)
+        values = [x.read() for x in sources]
+        result = np.asarray(function(*values), dtype)
+        if all(map(Lanes.is_defined, sources)):
+            return target.write(result)
+        poisons = [x.poison() for x in sources]
+        if is_bitwise:
+            return target.write(result, _bitwise_poison(name, values, poisons))
+        return target.write(result, functools.reduce(np.bitwise_or, poisons) != 0)
 
     def repeat_by_repeat() -> None:
         cuts = np.flatnonzero(np.diff(active.numbered() // active.width)) + 1
         places = [np.split(np.r_[x.at] if isinstance(x.at, slice) else x.at, cuts) for x in (target, *sources)]
         for row in zip(*places):
-            compute(*(target._replace(at=at) for at in row))
+            compute(*(Lanes(target.memory, dtype, at) for at in row))
 
-    effect = repeat_by_repeat if accumulates else lambda: compute(target, *sources)
+    effect: Callable[[], None] = repeat_by_repeat if accumulates else functools.partial(compute, target, *sources)
+    if accumulates and function is plain and name in ("Add", "Max", "Min") and strides[3] == strides[5] == 0:
+        effect = _folding(active, target, sources[0]) or effect
     long_repeats = active.repeats * (active.width // width - 1) * TABLE[name].cost.cycles
     active.issue(sources, target, effect, long_repeats + COUNTER_PENALTY * (count == 3 and core.counts_lanes))
+
+
+def _folding(active: Active, target: Lanes, source: Lanes) -> Callable[[], None] | None:
+    """The effect of an instruction whose every repeat adds to the same lanes, or takes their maximum or minimum."""
+    if source.start < target.end and target.start < source.end:
+        return None
+    width = int(np.searchsorted(active.numbered(), active.width))
+    total = Lanes(target.memory, target.dtype, np.r_[target.at][:width])
+    shape = 1 + -(-active.count // width), width
+
+    def stacked(start: Array, terms: Array, nothing: Array | int) -> Array:
+        rows = np.empty(shape[0] * width, start.dtype)
+        rows[:width], rows[width : width + len(terms)], rows[width + len(terms) :] = start, terms, nothing
+        return rows.reshape(shape)
+
+    def effect() -> None:
+        values = numbers.folded(active.name, stacked(total.read(), source.read(), nothing), 0)[0]
+        is_defined = source.is_defined() and total.is_defined()
+        total.write(values, None if is_defined else np.asarray(stacked(total.poison(), source.poison(), 0).any(0)))
+
+    nothing = numbers.neutral(active.name, target.dtype)
+    return effect if width > 1 else None
 
 
 def _text(name: str, operands: int, strides: str, count: int) -> str:

@@ -7,7 +7,7 @@ accesses in conflict are a hazard unless the later one's clock covers the earlie
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,11 +15,10 @@ from typing import NamedTuple
 
 from bevel.errors import BevelError, Location
 from bevel.targets.ascend.machine import CUBE_PIPES, VECTOR_PIPES, Chip, Pipe
-from bevel.targets.ascend.simulator.memory import HostLog, Memory, Span, Stamp
+from bevel.targets.ascend.simulator.memory import HostLog, HostRows, Memory, Span, Stamp
 
 Clock = list[int]
 ALL_LANES = (1 << 128) - 1
-_READS, _WRITES = itertools.repeat(False), itertools.repeat(True)
 _ON_HARDWARE = "on an NPU this would hang, or give wrong results now and then"
 
 
@@ -40,6 +39,8 @@ class Record(NamedTuple):
 
 @dataclass(slots=True)
 class Work:
+    """It holds nothing of one issue or one run, so it may be issued again."""
+
     name: str
     pipe: Pipe
     reads: Sequence[Span] = ()
@@ -49,25 +50,52 @@ class Work:
     gate: Callable[[Queue, Work], bool] | None = None  # a flag's or a barrier's doing; false while it must wait
     is_in_order: bool = False  # it may follow its own pipe's accesses with no barrier
     loc: Location | None = None
-    delay: float = 0  # the scalar work before it; then the time of its issue
-    inherited: Clock | None = None
+    wakes: Sequence[Core] | None = None  # the cores whose waits its gate may release, if not all
+    carry: Callable[[Span, Span], None] | None = None  # a transfer's effect, on any source and target like its own
+
+    @classmethod
+    def transfer(
+        cls, name: str, pipe: Pipe, source: Span, target: Span, carry: Callable[[Span, Span], None], cost: Cost
+    ) -> Work:
+        return cls(name, pipe, [source], [target], functools.partial(carry, source, target), cost, carry=carry)
+
+    def moved(self, distance: int) -> Work:
+        """The same transfer, this many bytes further on in the user's tensor."""
+        (source,), (target,), carry = self.reads, self.writes, self.carry
+        assert carry is not None
+        if isinstance(source, HostRows):
+            source = source.moved(distance)
+        elif isinstance(target, HostRows):
+            target = target.moved(distance)
+        return Work.transfer(self.name, self.pipe, source, target, carry, self.cost)
 
 
 class Queue:
     def __init__(self, core: Core, pipe: Pipe, number: int, pipes: int) -> None:
         self.core, self.pipe, self.number, self.known = core, pipe, number, [0] * pipes
-        self.waiting, self.log = deque[Work](), list[Record]()
+        self.is_in_order = pipe is Pipe.S or (pipe is Pipe.V and core.chip.has_registers)
+        self.waiting = deque[tuple[Work, Clock, float]]()  # with what the scalar unit knew at its issue, and the time
+        self.reset()
+
+    def reset(self) -> None:
+        self.known, self.log = [0] * len(self.known), list[Record]()
         self.inherited: Clock = []
         self.free = self.finished = 0.0  # when the next instruction may start, and when all so far have ended
 
     def learn(self, clock: Clock, time: float) -> None:
-        self.known, self.free = list(map(max, self.known, clock)), max(self.free, time)
+        self.known = [x if x > y else y for x, y in zip(self.known, clock)]
+        if time > self.free:
+            self.free = time
+
+    def drain(self) -> None:
+        """As if it learnt of its own signal."""
+        self.known, self.free = self.signal()
 
     def signal(self) -> tuple[Clock, float]:
         """What holds once everything on this pipe so far has ended, and when that is."""
         clock = self.known.copy()
         clock[self.number] = len(self.log)
-        return clock, max(self.free, self.finished)
+        return clock, self.free if self.free > self.finished else self.finished
 
 
 @dataclass
@@ -106,7 +134,10 @@ class Core:
         self.flags: dict[tuple[Pipe, Pipe, int], Flag] = defaultdict(Flag)
         self.counters: dict[tuple[Core, str, int], Counter] = defaultdict(Counter)  # by sender, mode and id
         self.mutexes: dict[int, Mutex] = defaultdict(Mutex)
-        self.stream = deque[Work]()  # what the scalar unit has yet to issue
+        self.scalar = self.queues[Pipe.S]
+        self.stream = deque[tuple[Work, int]]()  # what the scalar unit has yet to issue, each after so many cycles
+        self.is_held_up = False  # whether any instruction waits
+        self.issued: list[tuple[Work, int]] | None = None  # while someone wants to know, in the same form
         self.host_log = HostLog()
         self.loc: Location | None = None
         self.scalar_cycles = 0
@@ -118,16 +149,37 @@ class Core:
     def fault(self, name: str, message: str, hint: str | None = None, at: Work | None = None) -> BevelError:
         return BevelError(name, message, at.loc if at else self.loc, hint)
 
+    def reset(self) -> None:
+        """After a kernel that has ended well, for the next. Work that was made for this core can be issued again."""
+        for queue in self.queues.values():
+            queue.reset()
+        for memory in self.memories.values():
+            memory.reset()
+        for flag in self.flags.values():
+            flag.lowered_by = 0
+        for counter in self.counters.values():
+            counter.taken_by.clear()
+        self.mutexes.clear()
+        self.host_log.clear()
+        self.host_log.whole, self.host_log.may_hold_lock, self.scalar_cycles = [], False, 0
+
     def issue(self, work: Work) -> None:
-        if work.pipe not in self.queues:
+        if (queue := self.queues.get(work.pipe)) is None:
             raise self.fault("wrong-core", f"`{work.name}` runs on {work.pipe.name}, which a {self.kind} core lacks")
-        work.loc, work.delay, self.scalar_cycles = self.loc, self.scalar_cycles + 1, 0
-        self.stream.append(work)
-        if self.group.is_held_up:
-            return self.group.advance()
-        self._issue_stream()  # nothing waits, so this can release nothing
-        self.group.is_held_up = bool(self.stream or self.queues[work.pipe].waiting)
-        return None
+        work.loc, delay, self.scalar_cycles, scalar = self.loc, self.scalar_cycles + 1, 0, self.scalar
+        if self.issued is not None:
+            self.issued.append((work, delay))
+        if self.stream:
+            return self.stream.append((work, delay))
+        scalar.free += delay
+        if queue is scalar:
+            if not self._run(scalar, work):
+                self.stream.append((work, 0))
+                self.is_held_up = True
+        elif queue.waiting or not self._run(queue, work, scalar.known, scalar.free):
+            queue.waiting.append((work, scalar.known, scalar.free))
+            self.is_held_up = True
+        return self.group.advance() if self.group.woken else None
 
     def do_now(self, work: Work) -> None:
         """For a result that the scalar unit needs."""
@@ -149,54 +201,65 @@ class Core:
             self.host_log.clear()
 
     def advance(self) -> bool:
-        moved = False
+        """Whether anything that was waiting has run."""
+        moved, scalar, stream = False, self.scalar, self.stream
         for queue in self.queues.values():
-            while queue.waiting and self._run(queue, queue.waiting[0]):
+            while queue.waiting and self._run(queue, *queue.waiting[0]):
                 moved = bool(queue.waiting.popleft())
-        return self._issue_stream() or moved
-
-    def _issue_stream(self) -> bool:
-        scalar, moved = self.queues[Pipe.S], False
-        while self.stream:
-            work = self.stream[0]
-            scalar.free, work.delay = scalar.free + work.delay, 0
-            if work.pipe is not Pipe.S:
-                work.delay, work.inherited, queue = scalar.free, scalar.known, self.queues[work.pipe]
-                if queue.waiting or not self._run(queue, work):
-                    queue.waiting.append(work)
+        while stream:
+            work, delay = stream.popleft()
+            queue, scalar.free = self.queues[work.pipe], scalar.free + delay
+            if queue is not scalar:
+                if queue.waiting or not self._run(queue, work, scalar.known, scalar.free):
+                    queue.waiting.append((work, scalar.known, scalar.free))
             elif not self._run(scalar, work):
+                stream.appendleft((work, 0))
                 break
-            moved = bool(self.stream.popleft())
+            moved = True
+        if moved:
+            self.is_held_up = bool(stream) or any(queue.waiting for queue in self.queues.values())
         return moved
 
-    def _run(self, queue: Queue, work: Work) -> bool:
-        if work.inherited is queue.inherited:  # the scalar unit has learnt nothing since
-            queue.free = max(queue.free, work.delay)
-        elif work.inherited:
-            queue.learn(work.inherited, work.delay)
-            queue.inherited = work.inherited
-        if work.gate and not work.gate(queue, work):
-            return False
+    def _run(self, queue: Queue, work: Work, inherited: Clock | None = None, issued_at: float = 0) -> bool:
+        if inherited is queue.inherited:  # the scalar unit has learnt nothing since
+            if issued_at > queue.free:
+                queue.free = issued_at
+        elif inherited:
+            queue.learn(inherited, issued_at)
+            queue.inherited = inherited
+        if work.gate:
+            if not work.gate(queue, work):
+                return False
+            for core in self.group.cores if work.wakes is None else work.wakes:
+                if core.is_held_up:
+                    self.group.woken[core] = None
         start = end = queue.free
         if work.effect:
             self.order(queue, work)
             work.effect()
-            queue.free += work.cost.cycles + work.cost.head * (start >= queue.finished)
-            queue.finished = end = max(queue.finished, queue.free + work.cost.tail)
-        queue.log.append(Record(work.name, work.loc, start, end))
+            cycles, head, tail = work.cost
+            queue.free += cycles + head if start >= queue.finished else cycles
+            if (end := queue.free + tail) < queue.finished:
+                end = queue.finished
+            queue.finished = end
+        queue.log.append(tuple.__new__(Record, (work.name, work.loc, start, end)))  # twice as quick as the class
         return True
 
     def order(self, queue: Queue, work: Work) -> None:
-        known = queue.known
-        if work.is_in_order or queue.pipe is Pipe.S or (queue.pipe is Pipe.V and self.chip.has_registers):
+        known, own, place = queue.known, queue.number, len(queue.log) + 1
+        if work.is_in_order or queue.is_in_order:
             known = known.copy()
-            known[queue.number] = len(queue.log) + 1  # a vector function orders its own accesses
-        accesses = [*zip(work.reads, _READS), *zip(work.writes, _WRITES)]
-        for span, is_write in accesses:
-            if conflict := span.conflict(is_write, known):
-                raise self._hazard(work, span, is_write, conflict)
-        for span, is_write in accesses:
-            span.stamp(queue.number, len(queue.log) + 1, is_write)
+            known[own] = place  # a vector function orders its own accesses
+        for span in work.reads:
+            if conflict := span.conflict(False, known):
+                raise self._hazard(work, span, False, conflict)
+        for span in work.writes:
+            if conflict := span.conflict(True, known):
+                raise self._hazard(work, span, True, conflict)
+        for span in work.reads:
+            span.stamp(own, place, False)
+        for span in work.writes:
+            span.stamp(own, place, True)
 
     def _hazard(self, work: Work, span: Span, is_write: bool, conflict: Stamp) -> BevelError:
         other = self.group.queues[conflict[0]]
@@ -215,16 +278,24 @@ class Core:
 class Group:
     """Cores that can signal one another: a cube core and its vector cores, or one core alone."""
 
-    def __init__(self, chip: Chip, kinds: Sequence[str], cached_lines: dict[int, Core] | None = None) -> None:
+    def __init__(self, chip: Chip, kinds: Sequence[str], cached_lines: dict[int, Core | None] | None = None) -> None:
         sizes = [len(CUBE_PIPES if kind == "cube" else VECTOR_PIPES) for kind in kinds]
         self.chip, self.cached_lines = chip, {} if cached_lines is None else cached_lines  # one dictionary a launch
         pipes = sum(sizes)
         self.cores = [Core(self, kind, sum(sizes[:k]), pipes + len(kinds), pipes + k) for k, kind in enumerate(kinds)]
         self.queues = [queue for core in self.cores for queue in core.queues.values()]
         self.let_others_run: Callable[[], bool] = lambda: False
-        self.is_held_up = False  # whether any instruction waits
+        self.woken: dict[Core, None] = {}  # held up, but perhaps released since
         self.flushes: dict[int, tuple[int, int]] = {}  # for a cache line, a pipe's number and a place on it
         self.arrays: dict[int, object] = {}  # that own the memory of GM tensors
+
+    def reset(self) -> None:
+        """To stand for the next group of a launch, to which what these cores have cached is another's."""
+        self.cached_lines.update(dict.fromkeys(self.cached_lines))
+        self.flushes.clear()
+        self.let_others_run = lambda: False
+        for core in self.cores:
+            core.reset()
 
     def kin(self, core: Core) -> list[Core]:
         return [x for x in self.cores if x.kind == core.kind]
@@ -239,13 +310,15 @@ class Group:
         return kin.index(core) * self.block_count // len(kin)
 
     def advance(self) -> None:
-        while sum(core.advance() for core in self.cores) and self._stuck():
-            pass
-        self.is_held_up = self._stuck() is not None
+        woken = self.woken
+        while woken:
+            del woken[core := next(iter(woken))]
+            if core.advance() and core.is_held_up:
+                woken[core] = None
 
     def _stuck(self) -> Work | None:
-        heads = [queue.waiting for queue in self.queues] + [core.stream for core in self.cores]
-        return next((head[0] for head in heads if head), None)
+        heads = [queue.waiting[0][0] for queue in self.queues if queue.waiting]
+        return next(iter(heads + [core.stream[0][0] for core in self.cores if core.stream]), None)
 
     def deadlock(self) -> BevelError:
         work = self._stuck()

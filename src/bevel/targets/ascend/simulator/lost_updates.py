@@ -53,11 +53,12 @@ class Traffic:
     def _written_twice(self) -> Iterator[tuple[_Access, _Access, HostRows]]:
         if len(self.reads) < 2 or all(x.rows.atomic for x in self.writes):
             return
-        owners = np.repeat(np.arange(len(self.writes)), [x.rows.rows for x in self.writes])
-        starts = np.concatenate([x.rows.address + x.rows.pitch * np.arange(x.rows.rows) for x in self.writes])
+        addresses, counts, pitches, widths = np.array([x.rows[1:5] for x in self.writes]).T
+        owners = np.repeat(np.arange(len(self.writes)), counts)
+        starts = addresses[owners] + pitches[owners] * (np.arange(len(owners)) - (counts.cumsum() - counts)[owners])
         order = np.argsort(starts, kind="stable")
         owners, starts = owners[order], starts[order]
-        ends = starts + np.array([x.rows.width for x in self.writes])[owners]
+        ends = starts + widths[owners]
         reach = np.maximum.accumulate(ends)
         farthest = np.maximum.accumulate(np.where(ends == reach, np.arange(len(ends)), 0))
         for k in np.flatnonzero(starts[1:] < reach[:-1]) + 1:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,116 +13,221 @@ from bevel.ir.types import Array
 from bevel.targets.ascend.machine import CACHE_LINE, Element
 
 Stamp = tuple[int, int, bool]  # a pipe's number, an instruction's place on it, and whether that wrote
-_MAX_RUNS = 32
-_spare: dict[int, Array] = {}
+_MAX_SEARCHED, _MAX_LISTED = 48, 4096  # accesses of one pipe, before they are stamped on their bytes
+_SHORTEST_RUN = 4  # elements; shorter runs are moved no faster than their elements are
+_FIRST_ADDRESS = 4096
+_PROCESS = memoryview((ctypes.c_uint8 * (1 << 56)).from_address(_FIRST_ADDRESS))  # making it touches nothing
+_spare: dict[int, tuple[Array, bytearray]] = {}
+
+
+@functools.cache
+def _zeros(bits: int) -> memoryview:
+    return memoryview(bytes(1 << bits))
 
 
 class Memory:
     """On a chip, or a kernel's workspace in GM. It starts as poison, which is NaN or -1 if it is read."""
 
+    bytes: Array
+
     def __init__(self, space: str, size: int) -> None:
         self.space, self.size = space, size
-        self.block = np.empty((2, size), np.uint8) if (spare := _spare.pop(size, None)) is None else spare
-        self.block.fill(0xFF)
-        self.bytes: Array = self.block[0]
-        self.poison: Array = self.block[1]
+        self.bytes, self._poison = _spare.pop(size, None) or (np.empty(size, np.uint8), bytearray(size))
+        self.poison, self._zeros = np.frombuffer(self._poison, np.uint8), _zeros(size.bit_length())
+        self._views: dict[tuple[Element, int], tuple[Array, Array]] = {}
+        self.remembered: dict[Hashable, Any] = {}  # for instructions, to keep spans that are slow to work out
+        self.reset()
+
+    def reset(self) -> None:
+        self.bytes.fill(0xFF)
+        self.poison.fill(0xFF)
         self.stamps: dict[tuple[int, bool], _Stamps] = {}  # by a pipe's number, and whether it wrote
 
     def release(self) -> None:
         """For the next core to use, since fresh pages cost more than a short program does."""
-        _spare[self.size] = self.block
+        _spare[self.size] = self.bytes, self._poison
+
+    def is_defined(self, start: int, end: int) -> bool:
+        return self._poison.startswith(self._zeros[: end - start], start)  # a memcmp, far quicker than NumPy's `any`
+
+    def views(self, dtype: Element, run: int) -> tuple[Array, Array]:
+        """The values and their poison. Item `k` of each is the run of this many elements from element `k` on."""
+        if (found := self._views.get((dtype, run))) is None:
+            size = dtype.itemsize
+            kinds: Sequence[Element | str] = (dtype, f"u{size}") if run == 1 else (f"V{size * run}",) * 2
+            values, poison = (_runs(x, np.dtype(kind), size) for x, kind in zip((self.bytes, self.poison), kinds))
+            found = self._views[dtype, run] = values, poison
+        return found
+
+
+def _runs(array: Array, kind: Element, step: int) -> Array:
+    """Items of this kind, one every `step` bytes, which may overlap."""
+    return np.ndarray(max((array.nbytes - kind.itemsize) // step + 1, 0), kind, array.data, 0, (step,))
 
 
 class _Stamps:
-    """For each byte, the place of one pipe's last read, or of its last write. Runs are listed while they are few."""
+    """For each byte, the place of one pipe's last read, or of its last write. The latest accesses are only listed."""
+
+    __slots__ = ("latest", "listed", "of_bytes", "settled", "size")
 
     def __init__(self, size: int) -> None:
-        self.size, self.latest = size, 0
-        self.runs: dict[tuple[int, int], int] = {}
+        self.size, self.latest, self.settled = size, 0, 0
+        self.listed: list[tuple[int, Lanes]] = []
         self.of_bytes: Array | None = None
 
-    def _settled(self, itemsize: int) -> Array:
+    def settle(self) -> None:
         self.of_bytes = np.zeros(self.size, np.int32) if self.of_bytes is None else self.of_bytes
-        for (start, end), place in sorted(self.runs.items(), key=lambda run: run[1]):
-            self.of_bytes[start:end] = place
-        self.runs.clear()
-        return self.of_bytes.reshape(-1, itemsize)
+        for span, place in sorted({span: place for place, span in self.listed}.items(), key=lambda item: item[1]):
+            places, at = span.among(self.of_bytes)
+            places[at] = place
+        self.settled, self.listed = self.latest, []
 
-    def last(self, at: slice | Array, itemsize: int) -> int:
-        if not isinstance(at, slice):
-            return int(self._settled(itemsize)[at].max(initial=0))
-        start, end = at.start * itemsize, at.stop * itemsize
-        found = 0 if self.of_bytes is None else int(self.of_bytes[start:end].max(initial=0))
-        for (low, high), place in self.runs.items():
-            if place > found and low < end and start < high and start < end:
-                found = place
-        return found
+    def last(self, span: Lanes, known: int) -> int:
+        """The place of the last access that meets `span`, if that is after `known`."""
+        start, end, left = span.start, span.end, _MAX_SEARCHED
+        for place, other in reversed(self.listed):
+            if place <= known:
+                return 0
+            meets, left = other.start < end and start < other.end, left - 1
+            if meets and span.is_dense and other.is_dense and start < end:
+                return place
+            if meets or not left:
+                self.settle()
+                break
+        if self.of_bytes is None or self.settled <= known:
+            return 0
+        places, at = span.among(self.of_bytes)
+        return int(places[at].max(initial=0))
 
-    def mark(self, at: slice | Array, itemsize: int, place: int) -> None:
-        self.latest = place
-        if not isinstance(at, slice) or len(self.runs) == _MAX_RUNS:
-            self._settled(itemsize)[at] = place
-        elif at.start < at.stop:
-            self.runs[at.start * itemsize, at.stop * itemsize] = place
 
+class Lanes:
+    """Elements of a `Memory`: a slice of them, or a `run` from each of some places. They are read in this `shape`."""
 
-class Lanes(NamedTuple):
-    """Elements of a `Memory`."""
+    __slots__ = ("_at", "_poison", "_values", "dtype", "end", "is_dense", "memory", "run", "shape", "start")
 
-    memory: Memory
-    dtype: Element
-    at: slice | Array
+    def __init__(
+        self, memory: Memory, dtype: Element, at: slice | Array, run: int = 1, shape: Sequence[int] = ()
+    ) -> None:
+        self.memory, self.dtype, self._at, self.run = memory, dtype, at, run
+        self._values, self._poison = memory.views(dtype, run)
+        if isinstance(at, slice):
+            first, end, self.is_dense, self.shape = at.start, at.stop, True, shape or (at.stop - at.start,)
+            self._values, self._poison = self._values[at], self._poison[at]
+        else:
+            first, end = (int(at.min()), int(at.max()) + run) if at.size else (0, 0)
+            self.is_dense, self.shape = False, shape or at.shape
+        self.start: int = first * dtype.itemsize
+        self.end: int = end * dtype.itemsize
+
+    @classmethod
+    def in_runs(cls, memory: Memory, dtype: Element, at: Array) -> Lanes:
+        """The elements at these places. Rows, blocks and fractals are found again, since they move much faster."""
+        flat = at.ravel()
+        if len(flat) > 16 * _SHORTEST_RUN and flat[1] == flat[0] + 1:
+            run = int(np.gcd.reduce(np.flatnonzero(flat[1:] - flat[:-1] != 1) + 1, initial=len(flat)))
+            if run >= _SHORTEST_RUN:
+                return cls(memory, dtype, flat[::run].copy(), run, at.shape)
+        return cls(memory, dtype, at)
+
+    @property
+    def at(self) -> slice | Array:
+        if isinstance(self._at, slice) or self.run == 1:
+            return self._at
+        return np.add.outer(self._at, np.arange(self.run)).reshape(self.shape)
+
+    @property
+    def weight(self) -> int:
+        """The places that it keeps."""
+        return 0 if isinstance(self._at, slice) else self._at.size
 
     def read(self) -> Array:
-        return self.memory.bytes.view(self.dtype)[self.at]
+        """A view, if it is a slice."""
+        return self._values if self.is_dense else self._taken(self._values, self.dtype)
 
     def poison(self) -> Array:
         """For each element, its bits that nothing has defined."""
-        return self.memory.poison.view(f"u{self.dtype.itemsize}")[self.at]
+        return self._poison if self.is_dense else self._taken(self._poison, f"u{self.dtype.itemsize}")
 
-    def write(self, values: Array, poison: Array) -> None:
+    def is_defined(self) -> bool:
+        return self.memory.is_defined(self.start, self.end) or not (self.is_dense or np.count_nonzero(self.poison()))
+
+    def _taken(self, items: Array, kind: Element | str) -> Array:
+        return items[self._at] if self.run == 1 else items[self._at].view(kind).reshape(self.shape)
+
+    def write(self, values: Array, poison: Array | None = None) -> None:
         """`poison` has a bit for each bit, or a boolean for each element."""
-        bits = np.dtype(f"u{self.dtype.itemsize}")
-        self.memory.poison.view(bits)[self.at] = -poison.astype(bits) if poison.dtype == bool else poison
-        self.memory.bytes.view(self.dtype)[self.at] = values
+        if poison is not None:
+            bits = np.dtype(f"u{self.dtype.itemsize}")
+            self._put(self._poison, -poison.astype(bits) if poison.dtype == bool else poison, bits)
+        elif self.is_dense:
+            self._poison.fill(0)
+        elif not self.memory.is_defined(self.start, self.end):
+            self._poison[self._at] = np.zeros((), self._poison.dtype)
+        self._put(self._values, values, self.dtype)
+
+    def _put(self, items: Array, values: Array, kind: Element) -> None:
+        if self.is_dense:
+            items[...] = values
+        elif self.run == 1:
+            items[self._at] = values
+        else:
+            (whole := np.empty(self.shape, kind))[...] = values
+            items[self._at] = whole.reshape(-1).view(items.dtype)
+
+    def among(self, of_bytes: Array) -> tuple[Array, slice | Array]:
+        """A view of an array with an item for each byte of the memory, and the index of this span's in that view."""
+        if self.is_dense:
+            return of_bytes, slice(self.start, self.end)
+        size, item = self.dtype.itemsize, of_bytes.itemsize
+        shape = len(of_bytes) // size - self.run + 1, self.run * size
+        return np.ndarray(shape, of_bytes.dtype, of_bytes.data, 0, (size * item, item)), self._at
 
     def conflict(self, is_write: bool, known: Sequence[int]) -> Stamp | None:
         """An earlier access that is in conflict with this one, and is not known to have ended."""
         for (pipe, wrote), stamps in self.memory.stamps.items():
             if (wrote or is_write) and stamps.latest > known[pipe]:
-                place = stamps.last(self.at, self.dtype.itemsize)
+                place = stamps.last(self, known[pipe])
                 if place > known[pipe]:
                     return pipe, place, wrote
         return None
 
     def stamp(self, pipe: int, place: int, is_write: bool) -> None:
-        if (pipe, is_write) not in self.memory.stamps:
-            self.memory.stamps[pipe, is_write] = _Stamps(self.memory.size)
-        self.memory.stamps[pipe, is_write].mark(self.at, self.dtype.itemsize, place)
+        if (stamps := self.memory.stamps.get((pipe, is_write))) is None:
+            stamps = self.memory.stamps[pipe, is_write] = _Stamps(self.memory.size)
+        if self.start < self.end:
+            stamps.latest = place
+            stamps.listed.append((place, self))
+            if len(stamps.listed) == _MAX_LISTED:
+                stamps.settle()
 
     @property
     def hull(self) -> tuple[int, int]:
         """In bytes."""
-        first, end = (self.at.start, self.at.stop) if isinstance(self.at, slice) else (self.at.min(), self.at.max() + 1)
-        return first * self.dtype.itemsize, end * self.dtype.itemsize
+        return self.start, self.end
 
     @property
     def bytes(self) -> Array:
-        at = np.arange(self.at.start, self.at.stop) if isinstance(self.at, slice) else self.at
+        at = np.arange(self._at.start, self._at.stop) if isinstance(self._at, slice) else np.asarray(self.at)
         places: Array = at[..., None] * self.dtype.itemsize + np.arange(self.dtype.itemsize)
         return places
 
     @property
     def where(self) -> str:
-        first = self.at.start if isinstance(self.at, slice) else self.at.flat[0]
+        first = self._at.start if isinstance(self._at, slice) else self._at.flat[0]
         return f"{self.memory.space.upper()} from byte {first * self.dtype.itemsize:,}"
+
+
+class _Recent(list[tuple["HostRows", int]]):
+    """One pipe's reads or writes, each with its place, and the bytes within which they all lie."""
+
+    start, end = 1 << 64, 0
 
 
 class HostLog:
     """A core's accesses to the user's tensors."""
 
     def __init__(self) -> None:
-        self.recent: dict[tuple[int, bool], list[tuple[HostRows, int]]] = {}  # that a new one may be in conflict with
+        self.recent: dict[tuple[int, bool], _Recent] = {}  # that a new one may be in conflict with
         self.whole: list[tuple[HostRows, Stamp]] = []  # for the search for lost updates
         self.may_hold_lock = False  # after an atomic that gave a value; what it reads from then on is left out
 
@@ -143,33 +249,51 @@ class HostRows(NamedTuple):
     def end(self) -> int:
         return self.address + (self.rows - 1) * self.pitch + self.width
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.width
+
+    def moved(self, distance: int) -> HostRows:
+        return HostRows(self.log, self.address + distance, self.rows, self.pitch, self.width, self.atomic)
+
     def read(self) -> Array:
-        raw = (ctypes.c_uint8 * (self.end - self.address)).from_address(self.address)
-        return np.ndarray((self.rows, self.width), np.uint8, memoryview(raw), strides=(self.pitch, 1))
+        return np.ndarray((self.rows, self.width), np.uint8, _PROCESS, self.address - _FIRST_ADDRESS, (self.pitch, 1))
 
     def poison(self) -> Array:
         return np.zeros((self.rows, self.width), np.uint8)
 
-    def write(self, values: Array, poison: Array) -> None:
+    def is_defined(self) -> bool:
+        return True
+
+    def write(self, values: Array, poison: Array | None = None) -> None:
         self.read()[...] = values
 
     def meets(self, other: HostRows) -> bool:
         if self.end <= other.address or other.end <= self.address:
             return False
+        if self.pitch == other.pitch > 0:  # as two tiles of one matrix are
+            distance = other.address - self.address
+            first, last = (distance - self.width) // self.pitch + 1, (distance + other.width - 1) // self.pitch
+            return max(first, 1 - other.rows) <= min(last, self.rows - 1)  # a row of this, less one of the other
         mine, theirs = (x.address + x.pitch * np.arange(x.rows) for x in (self, other))
         return bool(((mine[:, None] < theirs + other.width) & (theirs < mine[:, None] + self.width)).any())
 
     def conflict(self, is_write: bool, known: Sequence[int]) -> Stamp | None:
+        start, end = self.address, self.end
         for (pipe, wrote), accesses in self.log.recent.items():
-            for other, place in reversed(accesses) if wrote or is_write else ():
-                if place <= known[pipe]:
-                    break
-                if self.meets(other) and not (self.atomic and self.atomic == other.atomic):
-                    return pipe, place, wrote
+            if (wrote or is_write) and accesses.start < end and start < accesses.end:
+                for other, place in reversed(accesses):
+                    if place <= known[pipe]:
+                        break
+                    if other.address < end and not (self.atomic and self.atomic == other.atomic) and self.meets(other):
+                        return pipe, place, wrote
         return None
 
     def stamp(self, pipe: int, place: int, is_write: bool) -> None:
-        self.log.recent.setdefault((pipe, is_write), []).append((self, place))
+        if (accesses := self.log.recent.get((pipe, is_write))) is None:
+            accesses = self.log.recent[pipe, is_write] = _Recent()
+        accesses.append((self, place))
+        accesses.start, accesses.end = min(accesses.start, self.address), max(accesses.end, self.end)
         if is_write or not self.log.may_hold_lock:
             self.log.whole.append((self, (pipe, place, is_write)))
 

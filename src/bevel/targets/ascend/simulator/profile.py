@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from bevel.ir.nodes import Kernel, Region
-from bevel.ir.types import Array
 from bevel.targets.ascend.simulator.core import Core
-from bevel.targets.ascend.simulator.programs import ScalarUnit, simulate
+from bevel.targets.ascend.simulator.programs import CachingUnit, simulate
 from bevel.targets.ascend.simulator.timeline import Estimate
+from bevel.targets.ascend.simulator.translation import Scalar
 
 
 class Profile(NamedTuple):
@@ -21,11 +21,11 @@ class Profile(NamedTuple):
 def profile(kernel: Kernel, grid: Sequence[int], block: bytes, storages: Sequence[tuple[int, int]]) -> Profile:
     runs, steps, busy = Counter[Region](), Counter[Core](), dict[float, int]()
 
-    class Counting(ScalarUnit):
-        def run(self, region: Region, args: Sequence[Array]) -> list[Array]:
+    class Counting(CachingUnit):
+        def enter(self, region: Region, args: Sequence[Scalar]) -> Sequence[Scalar]:
             runs[region] += 1
             steps[self.core] += len(region.ops)
-            return super().run(region, args)
+            return super().enter(region, args)
 
         def run_kernel(self) -> None:
             """Each op takes a cycle, and so does the issue of each instruction."""

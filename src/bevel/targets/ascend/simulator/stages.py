@@ -7,6 +7,7 @@ pipes run in program order, each unplanned buffer has an address of its own, and
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -16,6 +17,7 @@ from bevel.ir import ops
 from bevel.ir.interpreter import Program
 from bevel.ir.nodes import Kernel, Op, Region, Value
 from bevel.ir.ops.memory import updated
+from bevel.ir.ops.rules import box_slices
 from bevel.ir.types import Array, row_major_strides, squeezed
 from bevel.runtime.arguments import Packer
 from bevel.targets.ascend.instructions import core_regions
@@ -30,7 +32,7 @@ from bevel.targets.ascend.simulator.programs import Results, ScalarUnit, simulat
 def emulate(kernel: Kernel, grid: tuple[int, int, int], block: bytes) -> None:
     slots = Packer(kernel.attrs["signature"], [""] * len(kernel.attrs["signature"])).slots(block)
     is_finished = any(op.attrs.get("name") == "SaveSaturation" for op in kernel.body.walk())
-    simulate(kernel, grid, block, storages_of(kernel, slots), ScalarUnit if is_finished else _Unfinished)
+    simulate(kernel, grid, block, storages_of(kernel, slots), None if is_finished else _Unfinished)
 
 
 class _Unfinished(ScalarUnit):
@@ -55,6 +57,10 @@ class _Unfinished(ScalarUnit):
     def run(self, region: Region, args: Sequence[Array]) -> list[Array]:
         """The region of a gather may be run on all its elements at once."""
         return Program.run(self, region, args) if any(map(np.ndim, args)) else super().run(region, args)
+
+    def on_parallel(self, op: Op) -> None:
+        for indices in itertools.product(*(range(span.start, span.stop) for span in box_slices(self, op, op.shape))):
+            self.enter(op.regions[0], indices)
 
     def step(self, op: Op) -> Results:
         for buffer in ops.buffers_written(op):
@@ -92,23 +98,24 @@ class _Unfinished(ScalarUnit):
         return [np.ndarray(op.shape, dtype.numpy, storage.memory.bytes.data, storage.address, strides)]
 
     def index(self, op: Op) -> tuple[int, ...]:
-        at, shape = tuple(int(self[x]) for x in op.indices), op.buffer.shape
+        at, shape = tuple(map(self.values.__getitem__, op.indices)), op.buffer.shape
         return at if len(at) == len(shape) else tuple(map(int, np.unravel_index(at[0], shape)))
 
     def on_get(self, op: Op) -> Results:
         if op.buffer in self.tensors:
             return super().on_get(op)
-        return [np.array(self[op.buffer][self.index(op)])]
+        return [self.values[op.buffer][self.index(op)]]
 
     def on_put(self, op: Op) -> None:
         if op.buffer in self.tensors:
             super().on_put(op)
         else:
-            self.update(op)
+            self.forget_poison(op.buffer)
+            self.values[op.buffer][self.index(op)] = self.values[op.value]
 
     def update(self, op: Op) -> Results:
         """The interpreter's own would write to a copy of a buffer whose rows are padded."""
-        old = self.on_get(op)
+        old = [np.array(x) for x in self.on_get(op)]
         self.forget_poison(op.buffer)
         combine = op.attrs.get("combine", "swap")
         self[op.buffer][self.index(op)] = updated(combine, op.buffer.dtype, old[0], [self[op.value]])

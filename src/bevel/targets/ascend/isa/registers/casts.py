@@ -69,7 +69,7 @@ def _check_pair(unit: VectorUnit, source: str, target: str, pairs: set[tuple[str
 def cast(unit: VectorUnit, x: Register, mask: Mask, to: str, layout: str, saturation: str, rounding: str) -> Register:
     """The mask is read at the source's width."""
     dtype = ELEMENTS[to]
-    _check_pair(unit, C_NAMES.get(x.dtype, str(x.dtype)), to, _PAIRS)
+    _check_pair(unit, C_NAMES.get(x.dtype) or str(x.dtype), to, _PAIRS)
     unit.spend()
 
     def each(lanes: Array) -> Array:
@@ -82,9 +82,10 @@ def cast(unit: VectorUnit, x: Register, mask: Mask, to: str, layout: str, satura
 def _in_slots(x: Register, mask: Mask, dtype: Element, slot: int, convert: Callable[[Array], Array]) -> Register:
     wide = max(x.size, dtype.itemsize)
     taken = np.s_[..., slot if x.size < wide else 0 :: wide // x.size]
-    enabled, values, poison = mask.lanes(x.size)[taken], convert(x.lanes[taken]), mask.poison_of(x.poison, x.size)
+    values, poison = convert(x.lanes[taken]), mask.poison_of(x.poison, x.size)
     placed = np.s_[..., slot if dtype.itemsize < wide else 0 :: wide // dtype.itemsize]
-    values = np.where(enabled, values, np.zeros((), dtype))
+    if slot or not 0 < mask.is_full_at <= wide:
+        values = np.where(mask.lanes(x.size)[taken], values, np.zeros((), dtype))
     lanes = np.zeros((*values.shape[:-1], REPEAT // dtype.itemsize), dtype)
     lanes[placed] = values
     if poison is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,13 +30,17 @@ def _divide(x: Array, y: Array) -> Any:
     return (x - np.fmod(x, y)) // y if x.dtype.kind in "iu" else x / y
 
 
-def lanewise(unit: VectorUnit, name: str, function: Function, sources: Sequence[Register], mask: Mask) -> Register:
-    dtype = sources[0].dtype
+@functools.cache
+def _cycles(name: str, dtype: Element) -> float:
     is_half_rate = dtype in INTEGERS[4:] and name.startswith(("Add", "Sub", "Mul"))
-    unit.spend(REPEAT // dtype.itemsize / _SLOW_LANES if name in _SLOW else 1 + is_half_rate)
-    result = np.asarray(function(*(x.lanes for x in sources))).astype(dtype, copy=False)
-    result = result if name == "Truncate" else unit.saturated(result)
-    return zeroing(result, either(*(x.poison for x in sources)), mask)
+    return REPEAT // dtype.itemsize / _SLOW_LANES if name in _SLOW else 1 + is_half_rate
+
+
+def lanewise(unit: VectorUnit, name: str, function: Function, sources: Sequence[Register], mask: Mask) -> Register:
+    lanes, poisons = zip(*sources)
+    unit.spend(_cycles(name, dtype := lanes[0].dtype))
+    result = np.asarray(function(*lanes), dtype)
+    return zeroing(unit.saturated(result) if unit.saturates and name != "Truncate" else result, either(*poisons), mask)
 
 
 def splat(scalar: Any, dtype: Element) -> Register:
@@ -45,7 +50,7 @@ def splat(scalar: Any, dtype: Element) -> Register:
 
 def apply(unit: VectorUnit, name: str, sources: Sequence[Register], mask: Mask) -> Register:
     function, types = _LANEWISE[name]
-    unit.of_type(name, types, *(x.dtype for x in sources))
+    unit.of_type(name, types, *[x.lanes.dtype for x in sources])
     return lanewise(unit, name, function, sources, mask)
 
 
@@ -161,6 +166,22 @@ REDUCERS: dict[str, Function] = {"SUM": np.add, "MAX": maximum, "MIN": minimum}
 def identity(kind: str, dtype: Element) -> Array:
     low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
     return np.array({"SUM": 0, "MAX": low, "MIN": high}[kind], dtype)
+
+
+def accumulated(
+    unit: VectorUnit, name: str, total: Register, x: Register, kept: Mask | None, count: int, axis: int
+) -> Register:
+    """`total = Add(total, x)`, or Max or Min, for `count` iterations that lie along an axis. With `kept`, a `Select`
+    then takes the new total only in those lanes. Nothing may saturate, and the mask may have no poison."""
+    unit.of_type(name, _LANEWISE[name][1], dtype := total.dtype, x.dtype)
+    unit.spend((_cycles(name, dtype) + (kept is not None)) * count)
+    lanes, poison = (x.lanes, x.poison) if kept is None else selected(kept, x, Register(numbers.neutral(name, dtype)))
+    shape = np.broadcast_shapes(total.lanes.shape, lanes.shape, (count, *[1] * (-1 - axis)))
+    terms = np.empty((*shape[:axis], 1 + count, *shape[axis + 1 :]), dtype)
+    first, rest = np.split(terms, [1], axis)
+    first[...], rest[...] = total.lanes, lanes
+    poison = None if poison is None else np.asarray(np.broadcast_to(poison, shape).any(axis, keepdims=True))
+    return Register(numbers.folded(name, terms, axis), either(total.poison, poison))
 
 
 @instruction("Reduce", "vm", "Reg::Reduce<Reg::ReduceType::{mode[0]}>({out}, {0}, {1})")

@@ -41,10 +41,14 @@ def create_mask(unit: VectorUnit, element: str, pattern: str) -> Mask:
 def update_mask(unit: VectorUnit, left: int | Array, element: str) -> Mask:
     """The first `left` lanes. The caller counts down."""
     unit.spend()
-    size, count = ELEMENTS[element].itemsize, np.asarray(left).astype(np.uint32)
-    if count.min() >= REPEAT // size:
-        return _patterned(size, "ALL")
-    return Mask.of_lanes(np.arange(REPEAT // size) < count[..., None])
+    counts = np.asarray(left).astype(np.uint32)
+    return _leading(ELEMENTS[element].itemsize, counts.tobytes(), counts.shape)
+
+
+@functools.lru_cache(256)
+def _leading(size: int, counts: bytes, shape: tuple[int, ...]) -> Mask:
+    left = np.frombuffer(counts, np.uint32).reshape(*shape, 1)
+    return _patterned(size, "ALL") if left.min() >= REPEAT // size else Mask.of_lanes(np.arange(REPEAT // size) < left)
 
 
 def _logic(name: str, function: Callable[..., Any], sources: int) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Hashable
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,7 +19,8 @@ Offset = int | Array
 # For each way to load or store: the bytes of an element in UB, and those of its lane in the register.
 _UNPACKED = {"UNPACK_B8": (1, 2), "UNPACK_B16": (2, 4), "UNPACK_B32": (4, 8), "UNPACK4_B8": (1, 4)}
 _PACKED = {"PACK_B16": (1, 2), "PACK_B32": (2, 4), "PACK_B64": (4, 8), "PACK4_B32": (1, 4)}
-_DEFINED = np.zeros(1, bool)
+_MAX_REMEMBERED = 256
+T = TypeVar("T")
 
 
 @functools.cache
@@ -46,7 +49,18 @@ def _span(unit: VectorUnit, name: str, tensor: Tensor, places: Array, size: int)
         message = f"`{name}` touches bytes {first * size - low:,} to {end * size - low:,} of a tensor in UB"
         raise unit.fault("out-of-range", f"{message} that has {high - low:,}")
     is_run = places.ndim == 1 and end - first == places.size and (places.size < 3 or (np.diff(places) == 1).all())
-    return Lanes(tensor.memory, _whole(size), slice(first, end) if is_run else places)
+    memory, dtype = tensor.memory, _whole(size)
+    return Lanes(memory, dtype, slice(first, end)) if is_run else Lanes.in_runs(memory, dtype, places)
+
+
+def _remembered(unit: VectorUnit, tensor: Tensor, offset: Offset, rest: Hashable, find: Callable[[], T]) -> T:
+    """What `find` gave when it last had these operands."""
+    known, offsets = unit.core.memories["ub"].remembered, np.asarray(offset, np.int64)
+    if (found := known.get(key := (tensor, offsets.shape, offsets.tobytes(), rest))) is None:
+        if len(known) == _MAX_REMEMBERED:
+            known.clear()
+        found = known[key] = find()
+    return found
 
 
 def _run(unit: VectorUnit, tensor: Tensor, offset: Offset, size: int, count: int) -> Lanes | None:
@@ -68,10 +82,10 @@ def read(unit: VectorUnit, name: str, tensor: Tensor, places: Array, size: int, 
     if not chosen.size:
         return np.zeros(wanted.shape, _whole(size)), None
     unit.access(name, span := _span(unit, name, tensor, chosen, size), False)
-    whole = span._replace(at=places if is_whole else np.where(wanted, places, chosen[0]))
-    if is_whole and isinstance(span.at, slice):
+    if is_whole and span.is_dense:
         values, poison = span.read().reshape(places.shape).copy(), span.poison().reshape(places.shape)
     else:
+        whole = Lanes(span.memory, span.dtype, places if is_whole else np.where(wanted, places, chosen[0]))
         values, poison = whole.read(), whole.poison()
     return values, poison != 0 if poison.any() else None
 
@@ -81,7 +95,7 @@ def write(unit: VectorUnit, name: str, tensor: Tensor, places: Array, source: Re
     places, values, enabled = np.broadcast_arrays(places, source.lanes.view(_whole(source.size)), enabled)
     if (chosen := places[enabled]).size:
         unit.access(name, span := _span(unit, name, tensor, chosen, source.size), True, stored := values[enabled])
-        poison = _DEFINED if source.poison is None else np.broadcast_to(source.poison, enabled.shape)[enabled]
+        poison = None if source.poison is None else np.broadcast_to(source.poison, enabled.shape)[enabled]
         span.write(stored, poison)
 
 
@@ -89,11 +103,19 @@ def load_run(
     unit: VectorUnit, name: str, tensor: Tensor, size: int, count: int, aligned: int, offset: Offset = 0
 ) -> Register:
     """What lies past the end of the tensor is poison."""
-    places = places_of(unit, name, tensor, offset, size, count, aligned)
-    inside = places < tensor.bounds[1] // size
-    inside[..., 0] = True
-    values, poison = read(unit, name, tensor, places, size, inside)
-    return Register(values, either(poison, None if inside.all() else ~inside))
+
+    def find() -> tuple[Lanes, Lanes, Poison]:
+        places = places_of(unit, name, tensor, offset, size, count, aligned)
+        inside = places < tensor.bounds[1] // size
+        inside[..., 0] = True
+        span = _span(unit, name, tensor, chosen := places[inside], size)
+        whole = Lanes.in_runs(span.memory, span.dtype, np.where(inside, places, chosen[0]))
+        return span, whole, None if inside.all() else ~inside
+
+    span, whole, outside = _remembered(unit, tensor, offset, (size, count, aligned), find)
+    unit.spend()
+    unit.access(name, span, False)
+    return Register(whole.read(), either(None if span.is_defined() else whole.poison() != 0, outside))
 
 
 @instruction("LoadAlign", "r", "Reg::LoadAlign<{T[0]}, Reg::LoadDist::DIST_{mode[0]}>({out}, {0})")
@@ -107,8 +129,8 @@ def load_align(unit: VectorUnit, tensor: Tensor, offset: Offset, form: str) -> R
     if run := _run(unit, tensor, offset, size, REPEAT // wide):
         unit.spend()
         unit.access("LoadAlign", run, False)
-        lanes, undefined = run.read().reshape(*np.shape(offset), -1), run.poison()
-        poison = undefined.reshape(lanes.shape) != 0 if np.count_nonzero(undefined) else None
+        lanes = run.read().reshape(*np.shape(offset), -1)
+        poison = None if run.is_defined() else run.poison().reshape(lanes.shape) != 0
     else:
         lanes, poison = load_run(unit, "LoadAlign", tensor, size, REPEAT // wide, BLOCK, offset)
     return Register(lanes.astype(_whole(wide)), poison).viewed(tensor.dtype)
@@ -116,23 +138,37 @@ def load_align(unit: VectorUnit, tensor: Tensor, offset: Offset, form: str) -> R
 
 @instruction("StoreAlign", "wvm", "Reg::StoreAlign<{T[0]}, Reg::StoreDist::DIST_{mode[0]}>({0}, {1}, {2})")
 def store_align(unit: VectorUnit, tensor: Tensor, offset: Offset, source: Register, mask: Mask, form: str) -> None:
-    if form.startswith("FIRST_ELEMENT_B"):
-        size = int(form.removeprefix("FIRST_ELEMENT_B")) // 8
-        places, step, enabled = places_of(unit, "StoreAlign", tensor, offset, size, 1, size), REPEAT, np.ones(1, bool)
-        doubtful = None
+    if is_first := form.startswith("FIRST_ELEMENT_B"):
+        size, wide, doubtful = int(form.removeprefix("FIRST_ELEMENT_B")) // 8, REPEAT, None
     else:
         size, wide = _PACKED.get(form, (source.size, source.size))
-        is_plain = mask.is_full_at == wide and source.poison is None and source.lanes.shape[:-1] == np.shape(offset)
-        if is_plain and (run := _run(unit, tensor, offset, size, REPEAT // wide)):
-            unit.spend()
-            kept = source.viewed(_whole(size)).lanes[..., :: wide // size].ravel()
-            unit.access("StoreAlign", run, True, kept)
-            return run.write(kept, _DEFINED)
-        places, step = places_of(unit, "StoreAlign", tensor, offset, size, REPEAT // wide, BLOCK), wide // size
-        enabled, doubtful = mask.lanes(wide), mask.poisoned(wide)
+        doubtful = mask.poisoned(wide)
     lanes, poison = source.viewed(_whole(size))
-    stored = Register(lanes[..., ::step], either(None if poison is None else poison[..., ::step], doubtful))
-    return write(unit, "StoreAlign", tensor, places, stored, enabled if doubtful is None else enabled | doubtful)
+    lanes, poison = (
+        lanes[..., :: wide // size],
+        either(None if poison is None else poison[..., :: wide // size], doubtful),
+    )
+
+    def find() -> tuple[Lanes | None, tuple[int, ...], slice | Array, Mask]:
+        """Where the enabled lanes go, and which of all they are. The mask is kept, so that its `id` stays its own."""
+        places = places_of(unit, "StoreAlign", tensor, offset, size, REPEAT // wide, size if is_first else BLOCK)
+        enabled = True if is_first else mask.lanes(wide) if doubtful is None else mask.lanes(wide) | doubtful
+        places, enabled, _ = np.broadcast_arrays(places, enabled, lanes)
+        if not (picked := np.flatnonzero(enabled)).size:
+            return None, (), picked, mask
+        span = _span(unit, "StoreAlign", tensor, places[enabled], size)
+        return span, places.shape, slice(len(picked)) if picked[-1] < len(picked) else picked, mask
+
+    is_plain = mask.is_full_at == wide and lanes.shape[:-1] == np.shape(offset)
+    picked: slice | Array
+    span, shape, picked = is_plain and _run(unit, tensor, offset, size, REPEAT // wide), lanes.shape, slice(None)
+    if not span:
+        span, shape, picked, _ = _remembered(unit, tensor, offset, (size, wide, lanes.shape, id(mask)), find)
+    unit.spend()
+    if span:
+        stored = (lanes if lanes.shape == shape else np.broadcast_to(lanes, shape)).ravel()[picked]
+        unit.access("StoreAlign", span, True, stored)
+        span.write(stored, None if poison is None else np.broadcast_to(poison, shape).ravel()[picked])
 
 
 def _indexed(unit: VectorUnit, name: str, tensor: Tensor, offset: Offset, indices: Register) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from bevel.errors import BevelError, Location
 from bevel.ir.types import Array
 from bevel.targets.ascend.isa.numbers import clamped
-from bevel.targets.ascend.isa.table import declare
+from bevel.targets.ascend.isa.table import BYTE, declare
 from bevel.targets.ascend.machine import C_NAMES, Element, Pipe
 from bevel.targets.ascend.simulator.core import Core, Cost, Work
 from bevel.targets.ascend.simulator.memory import Lanes
@@ -45,7 +45,7 @@ class VectorUnit:
         return clamped(result) if self.saturates and result.dtype == np.float16 else result
 
     def of_type(self, name: str, allowed: Collection[Element], *dtypes: Element) -> None:
-        if any(dtype not in allowed or dtype != dtypes[0] for dtype in dtypes):
+        if dtypes and (dtypes[0] not in allowed or dtypes.count(dtypes[0]) < len(dtypes)):
             found = " and ".join(dict.fromkeys(C_NAMES.get(x, str(x)) for x in dtypes))
             hint = f"it takes {', '.join(C_NAMES.get(x, str(x)) for x in allowed)}"
             message = f"{self.core.chip.name} has no `{name}` on registers of {found}"
@@ -67,19 +67,16 @@ class VectorUnit:
     def _note_store(self, span: Lanes) -> None:
         """One line's stores in a row are kept as one, so that a long loop does not make a long list."""
         for k, (earlier, at) in enumerate(self.unordered):
-            before, now = earlier.at, span.at
-            are_alike = at == self.loc and earlier.dtype == span.dtype
-            if are_alike and isinstance(before, slice) and isinstance(now, slice) and before.stop == now.start:
-                self.unordered[k] = span._replace(at=slice(before.start, now.stop)), at
+            if earlier.end == span.start and earlier.is_dense and span.is_dense and at == self.loc:
+                self.unordered[k] = Lanes(span.memory, BYTE, slice(earlier.start, span.end)), at
                 return
         self.unordered.append((span, self.loc))
 
 
 def _overlap(one: Lanes, other: Lanes) -> bool:
-    (start, end), (low, high) = one.hull, other.hull
-    if end <= low or high <= start:
+    if one.end <= other.start or other.end <= one.start:
         return False
-    return (isinstance(one.at, slice) and isinstance(other.at, slice)) or np.isin(one.bytes, other.bytes).any().item()
+    return (one.is_dense and other.is_dense) or np.isin(one.bytes, other.bytes).any().item()
 
 
 def call(core: Core, name: str, body: Callable[[VectorUnit], object]) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bevel.ir.types import Array
+from bevel.targets.ascend.isa.numbers import blended
 from bevel.targets.ascend.machine import REPEAT, Element
 
 Poison = Array | None  # a boolean for each lane; None if all are defined
@@ -31,14 +32,15 @@ class Register(NamedTuple):
 
     @property
     def dtype(self) -> Element:
-        return np.dtype(self.lanes.dtype)
+        dtype: Element = self.lanes.dtype
+        return dtype
 
     @property
     def size(self) -> int:
         return int(self.lanes.itemsize)
 
     def viewed(self, dtype: Element) -> Register:
-        if dtype == self.dtype:
+        if dtype == self.lanes.dtype:
             return self
         lanes, poison = np.ascontiguousarray(self.lanes).view(dtype), self.poison
         if poison is not None and dtype.itemsize != self.size:
@@ -78,7 +80,7 @@ class Mask(NamedTuple):
 def selected(first: Mask, x: Register, y: Register) -> Register:
     chosen, sides = first.lanes(x.size), [False if side.poison is None else side.poison for side in (x, y)]
     poison = None if x.poison is None and y.poison is None else np.where(chosen, *sides)
-    return Register(np.where(chosen, x.lanes, y.lanes), either(poison, first.poisoned(x.size)))
+    return Register(blended(chosen, x.lanes, y.lanes), either(poison, first.poisoned(x.size)))
 
 
 def zeroing(result: Array, poison: Poison, mask: Mask) -> Register:
