@@ -41,8 +41,8 @@ def attempt_of(call):
     return attempts[-1]
 
 
-def case_without_float64(seed, choices):
-    case = Case(seed, choices)
+def case_without_float64(seed, choices, kind=Case):
+    case = kind(seed, choices)
     assume(case.dtype is not F64)
     return case
 

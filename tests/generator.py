@@ -312,3 +312,32 @@ class Case:
         else:
             make = self.pick(*[self.arithmetic] * 5, *[self.load] * 3, *[self.across_lanes] * 2, self.rearranged)
             self.tiles.append(make())
+
+
+class SlicedCase(Case):
+    """Extents that are no power of two, and parts that are cut out of tiles and put back, at times past their edges."""
+
+    shapes = ((3,), (24,), (96,), (70,), (1, 20), (3, 5), (6, 6), (5, 24), (12, 12), (17, 3), (2, 3, 10))
+
+    def offsets(self, sizes):
+        return [
+            self.pick(const(0), const(extent - size), const(self.pick(1, -1)), self.recent(self.scalars))
+            if size < extent or self.rng.random() < 0.1
+            else const(0)
+            for size, extent in zip(sizes, self.shape)
+        ]
+
+    def rearranged(self):
+        b, whole = self.b, self.recent(self.tiles)
+        if self.shape == self.shape[:1] * 2 and self.rng.random() < 0.3:
+            return super().rearranged()
+        for _ in range(self.pick(1, 1, 2)):
+            sizes = tuple(self.pick(extent, extent, 1, (extent + 1) // 2) for extent in self.shape)
+            strides = [tuple(self.pick(1, 1, 1, 1, 2, last) for _ in sizes) for last in (-1, 1)]
+            part = b(ops.SLICE, self.recent(self.tiles), *self.offsets(sizes), shape=sizes, strides=strides[0])
+            part = self.pick(part, b(ops.ADD, part, part))
+            whole = b(ops.INSERT, whole, part, *self.offsets(sizes), strides=strides[1])
+        return whole
+
+    def statement(self):
+        self.tiles.append(self.rearranged()) if self.rng.random() < 0.2 else super().statement()

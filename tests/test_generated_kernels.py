@@ -1,10 +1,11 @@
 """Property tests on generated kernels. `--kernels N` tries more of them."""
 
+import functools
 import random
 
 import pytest
 from ascend_harness import case_without_float64
-from generator import Case
+from generator import Case, SlicedCase
 from harness import assert_same_bits, compiled, expect_reference_result, interpreted, interpreted_after, passes
 from shrinking import for_each
 
@@ -56,6 +57,13 @@ def test_ascend_agrees_with_the_interpreter(seeds, ascend_target):
     @for_each(case_without_float64, seeds[::4])
     def check(case):
         expect_reference_result(case, lambda args: compiled(case.kernel, case.grid, args), ascend_target)
+
+
+@pytest.mark.host_only
+def test_slices_and_odd_extents_agree_with_the_interpreter(seeds, target):
+    @for_each(functools.partial(case_without_float64, kind=SlicedCase), seeds[:: 5 if target == "cpu" else 20])
+    def check(case):
+        expect_reference_result(case, lambda args: compiled(case.kernel, case.grid, args), target)
 
 
 def test_cuda_source_compiles(seeds):

@@ -9,9 +9,8 @@ from bevel.analysis.masks import walked_axes
 from bevel.analysis.ranges import Ranges
 from bevel.ir import ops
 from bevel.ir.builder import given
-from bevel.ir.expr import Expr
 from bevel.ir.levels import BLOCK_IR
-from bevel.ir.nodes import Box, Kernel, Op, Region, Span, Value, box_operands, const, whole_box
+from bevel.ir.nodes import Box, Kernel, Op, Region, Value, box_operands, const, whole_box
 from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import I32, I64, Type, row_major_strides
 from bevel.passes.block.copies import fill
@@ -21,7 +20,6 @@ from bevel.passes.runner import Options, compiler_pass
 
 Indices = tuple[Value, ...]
 Read = Callable[[Value], Value]  # gives the current element of an old value
-_FAR = 1 << 30  # an offset that is cut to this leaves room to add an extent
 
 
 @compiler_pass("lower", gives=BLOCK_IR)
@@ -123,17 +121,28 @@ class _Bufferizer(Rewriter):
             yield self.ranges[first].within(max(-reach, 0), extent - 1 - max(reach, 0))
 
     def insert(self, op: Op) -> Sequence[Value]:
-        b, (whole, part, *offsets), box = self.b, op.args, []
-        is_reused = whole not in self.placement.lazy and self.placement.is_spent(op) and op.result not in self.homes
-        out = self[whole] if is_reused and whole not in self.homes else self.output(op.result)
-        if whole in self.placement.lazy or out is not self[whole]:
+        """A box cannot cut the part short, since a target may write anything to a tile's elements outside a box."""
+        b, (whole, part, *_), lazy = self.b, op.args, self.placement.lazy
+        is_reused = (
+            whole not in lazy and self.placement.is_spent(op) and self.homes.keys().isdisjoint([whole, op.result])
+        )
+        out = self[whole] if is_reused else self.output(op.result)
+        if whole in lazy or out is not self[whole]:
             self.materialise(whole, out, whole_box(op.shape))
-        axes = zip(whole_box(part.shape), self.each(offsets), op.attrs["strides"], op.shape, self.fitting(op))
-        for span, offset, stride, extent, fits in axes:
-            first = Expr(b, offset).max(-_FAR).min(extent)
-            ends = (((edge - first).max(0) + (stride - 1)) / stride for edge in (first.like(0), first.like(extent)))
-            box.append(span if fits else Span(*(end.min(Expr(b, span.hi)).value for end in ends)))
-        b.parallel(part.shape, tuple(box), lambda at: b.put(out, self.places(op, at), self.reader(at)(part)))
+        unsure = [axis for axis, fits in enumerate(self.fitting(op)) if not fits]
+
+        def fit(*elements: Indices) -> Value:
+            return b.all([b(ops.LTU, self.places(op, at)[k], op.shape[k]) for at in elements for k in unsure])
+
+        def put(at: Indices) -> None:
+            b.put(out, self.places(op, at), self.reader(at)(part))
+
+        def element_by_element() -> None:
+            if any(part.shape[axis] > 1 for axis in unsure):
+                b.parallel(part.shape, whole_box(part.shape), lambda at: b.branch(fit(at), lambda: put(at)))
+
+        corners = (tuple(const((extent - 1) * is_last) for extent in part.shape) for is_last in (0, 1))
+        b.branch(fit(*corners), lambda: b.parallel(part.shape, whole_box(part.shape), put), element_by_element)
         return [out]
 
     def elementwise(self, op: Op) -> Sequence[Value]:

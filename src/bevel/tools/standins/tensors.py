@@ -16,6 +16,7 @@ import torch
 
 from bevel.driver.launch import Launcher
 from bevel.frontends.triton import device as triton_device
+from bevel.frontends.triton.ascend.mode import MODE
 from bevel.runtime.tensors import IS_A_BASE
 from bevel.tools.standins import accumulation, autocast, compiling, internals, marks
 from bevel.tools.standins.internals import DisableTorchFunction, asked_by_torch, wrap
@@ -38,6 +39,7 @@ def _placed(result: Any, source: Any, on_gpu: bool) -> Any:
         return result
     is_tensor = isinstance(source, _Tensor)
     was_on_gpu = is_tensor and is_marked(source)
+    result = _as_the_device_holds(result) if on_gpu else result
     if result is source and was_on_gpu != on_gpu:
         result = result.clone()
     elif on_gpu and not is_tensor:  # it may share the memory of an array
@@ -45,6 +47,12 @@ def _placed(result: Any, source: Any, on_gpu: bool) -> Any:
     if was_on_gpu != on_gpu and result.grad_fn:
         result.grad_fn.register_prehook(functools.partial(_move_back, was_on_gpu))
     return mark(result, on_gpu)
+
+
+def _as_the_device_holds(tensor: Any) -> Any:
+    """An A2 has no float64, so `torch_npu` gives float32 in its place."""
+    is_a2 = marks.device_of_marked() is marks.NPU and not MODE.is_950
+    return tensor.float() if is_a2 and tensor.dtype is torch.float64 else tensor
 
 
 def _move_back(to_gpu: bool, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -130,6 +138,8 @@ def _dispatch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     if on_gpu and func in accumulation.ADDITIONS and accumulation.has_number_to_keep(func, args, kwargs):
         return marks.inherit(accumulation.add_in_float32(func, args, kwargs), tensors)
     result = _call(func, args, kwargs, on_gpu)
+    if on_gpu and (func is _Tensor.to or func is _Tensor.double):
+        result = _as_the_device_holds(result)
     return marks.inherit(result, tensors) if on_gpu or marks.state.in_gpu_backward else result
 
 

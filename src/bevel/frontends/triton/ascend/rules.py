@@ -27,9 +27,9 @@ _LOADED_BOOL = _LoadedBool("int1")
 
 
 def _on_bytes(method: Callable[..., Any]) -> Callable[..., Any]:
-    def call(semantic: Any, *args: Any) -> Any:
+    def call(semantic: Any, *args: Any, **options: Any) -> Any:
         as_bytes = (semantic.cast(x, tl.int8) if getattr(x, "dtype", None) is _LOADED_BOOL else x for x in args)
-        return method(semantic, *as_bytes)
+        return method(semantic, *as_bytes, **options)
 
     return call
 
@@ -68,10 +68,13 @@ class Semantic(TritonSemantic):  # type: ignore[misc]
             return super().atom_red_typechecking_impl(ptr, val, self.truth(mask), op)
         expect(not (ptr.type.is_const() or element.is_bool()), f"`atomic_{op}` cannot update {ptr.dtype}")
         val, mask = self.cast(val, element), self.to_tensor(True) if mask is None else self.truth(mask)
-        return ptr, *(self.broadcast_impl_shape(x, plain(ptr.shape)) if ptr.type.is_block() else x for x in (val, mask))
+        return ptr, *(
+            self.broadcast_impl_shape(x, list(plain(ptr.shape))) if ptr.type.is_block() else x for x in (val, mask)
+        )
 
     def _narrow_extreme(self, name: str, ptr: Any, val: Any, mask: Any, sem: str, scope: str) -> Any:
-        if not libdevice.is_narrow_float(tl.tensor(None, ptr.dtype.element_ty)):
+        element = ptr.dtype.element_ty if ptr.dtype.is_ptr() else ptr.dtype
+        if not (element.is_floating() and element.primitive_bitwidth < 32):
             return getattr(super(), f"atomic_{name}")(ptr, val, mask, sem, scope)
         ptr, val, mask = self.atom_red_typechecking_impl(ptr, val, mask, name)
         handles, order = (x.handle for x in (ptr, val, mask)), (self._str_to_sem(sem), self._str_to_scope(scope))
@@ -148,6 +151,41 @@ def _dot(
 
 
 @builtin
+def _dot_scaled(
+    lhs: Any,
+    lhs_scale: Any,
+    lhs_format: Any,
+    rhs: Any,
+    rhs_scale: Any,
+    rhs_format: Any,
+    acc: Any = None,
+    _semantic: Any = None,
+    **options: Any,
+) -> Any:
+    """On 16-bit floats. A scale is a power of two for a run of the depth: an int8 has no bias, and a uint8 has 127."""
+    s, formats = _semantic, {plain(lhs_format), plain(rhs_format)}
+    if not (MODE.uses_npu and formats <= {"fp16", "bf16"} and len(lhs.shape) == 2):
+        return core.dot_scaled(lhs, lhs_scale, lhs_format, rhs, rhs_scale, rhs_format, acc, **options, _semantic=s)
+
+    def scaled(x: Any, scale: Any) -> Any:
+        if plain(scale) is None:
+            return x
+        (rows, depth), runs = plain(x.shape), plain(scale.shape)[-1]
+        exponent = s.add(s.cast(scale, tl.float32), -127.0 * scale.dtype.is_int_unsigned(), False)
+        factor = s.reshape(libdevice.exp2(exponent, _semantic=s), [rows, runs, 1], False)
+        return s.reshape(
+            s.cast(s.mul(s.reshape(x, [rows, runs, depth // runs], False), factor, False), x.dtype),
+            [rows, depth],
+            False,
+        )
+
+    expect(all(plain(options.get(f"{side}_k_pack", True)) for side in ("lhs", "rhs")), "only 4-bit floats are packed")
+    return core.dot(
+        scaled(lhs, lhs_scale), s.permute(scaled(s.permute(rhs, (1, 0)), rhs_scale), (1, 0)), acc, _semantic=s
+    )
+
+
+@builtin
 def _cdiv(x: Any, div: Any, _semantic: Any = None, _generator: Any = None) -> Any:
     if not any(isinstance(plain(y), tl.tensor) for y in (x, div)):
         return tl.constexpr(int(-(-plain(x) // plain(div))))
@@ -200,6 +238,7 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     "load": _load,
     "store": _store,
     "dot": _dot,
+    "dot_scaled": _dot_scaled,
     "cast": tiles.cast,
     "to": tiles.cast,
     "cdiv": _cdiv,

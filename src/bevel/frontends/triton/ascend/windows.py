@@ -145,7 +145,7 @@ class BlockPointer(Record):
 
     @builtin
     def store(self, value: Any, boundary_check: Any = (), _semantic: Any = None, **cache_hints: object) -> None:
-        value = _semantic.broadcast_impl_shape(_semantic.to_tensor(value), self.constants)
+        value = _semantic.broadcast_impl_shape(_semantic.to_tensor(value), list(self.constants))
         _access(_semantic, self.fields[0], self.constants, self.axes, self._checked(boundary_check), value=value)
 
     def _checked(self, axes: Any) -> Sequence[int]:
