@@ -39,6 +39,7 @@ from bevel.targets.ascend.passes.integers import expand_integers
 from bevel.targets.ascend.passes.large_angles import skip_large_angles
 from bevel.targets.ascend.passes.legalise import bind_950, bind_a2, bind_cores, check_types, separate_arguments
 from bevel.targets.ascend.passes.narrow_rows import pack_narrow_rows
+from bevel.targets.ascend.passes.reducers import reduce_updates
 from bevel.targets.ascend.passes.reductions import legalise_reductions
 from bevel.targets.ascend.passes.strides import stage_strided_copies
 from bevel.targets.ascend.schedule.auto_schedule import auto_schedule
@@ -60,6 +61,7 @@ def _pipeline(bind: Pass, fusing: Sequence[Pass], masking: Sequence[Pass]) -> tu
         narrow_live_lanes,
         bufferize,
         raise_copies,
+        reduce_updates,
         separate_arguments,
         coalesce_copies,
         orient_operands,

@@ -15,20 +15,24 @@ from bevel.ir.types import I32
 from bevel.passes.if_conversion import IfConverter
 from bevel.passes.runner import Options, compiler_pass
 from bevel.targets.ascend.loops import is_in_step
+from bevel.targets.ascend.machine import chip_of
 
 
 @compiler_pass("vectorise", optional=True)
 def if_convert(kernel: Kernel, options: Options) -> Kernel:
-    """Run both arms of a branch that only reads tiles and writes its own element, and select between them."""
+    """Run both arms of a branch that only reads tiles and writes its own element, and select between them.
+
+    On the 950, a write to any other element keeps a branch of its own, which becomes the mask of a store.
+    """
     return _Predicator(kernel).run()
 
 
-def _can_convert(loop: Op) -> bool:
+def _can_convert(loop: Op, has_masks: bool = False) -> bool:
     inside = list(loop.body.walk())
     return any(op.kind is ops.IF for op in inside) and all(
         (op.is_pure and not op.regions)
         or (op.kind in (ops.IF, ops.GET) and not any(x.shape for x in op.results))
-        or (op.kind is ops.PUT and (op in loop.body.ops or is_in_step(op, loop)))
+        or (op.kind is ops.PUT and (has_masks or op in loop.body.ops or is_in_step(op, loop)))
         for op in inside
     )
 
@@ -36,20 +40,23 @@ def _can_convert(loop: Op) -> bool:
 class _Predicator(IfConverter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        self.ranges, self.is_converting = Ranges(kernel), False
+        self.ranges = Ranges(kernel)
+        self.loop: Op | None = None  # that is being converted
 
     def visit(self, op: Op) -> Sequence[Value]:
         b = self.b
-        if op.kind is ops.PARALLEL and _can_convert(op):
-            self.is_converting = True
+        if op.kind is ops.PARALLEL and _can_convert(op, chip_of(self.kernel).has_registers):
+            self.loop = op
             self.copy(op)
-            self.is_converting = False
-        elif self.is_converting and op.kind is ops.IF:
+            self.loop = None
+        elif self.loop and op.kind is ops.IF:
             return self.if_convert(op)
         elif op.is_pure or not self.taken:
             return self.copy(op)
         elif op.kind is ops.GET:
             return [b.get(self[op.buffer], self.indices_in_range(op))]
+        elif self.loop and not is_in_step(op, self.loop):
+            b.branch(b.all(self.taken), lambda: self.copy(op))
         else:
             buffer, at = self[op.buffer], self.each(op.indices)
             b.put(buffer, at, b(ops.SELECT, b.all(self.taken), self[op.value], b.get(buffer, at)))

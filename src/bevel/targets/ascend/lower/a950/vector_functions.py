@@ -128,28 +128,37 @@ def reduce(t: Tiles, op: Op) -> None:
     VectorFunction(t, loop, Reduction(op, loop.body.ops[0].result, True)).lower()
 
 
+def _guarded_put(op: Op) -> Op | None:
+    """The one op of a branch, if that is a `put`."""
+    inside = [x for arm in op.regions for x in arm.ops] if op.kind is ops.IF else []
+    return inside[0] if [x.kind for x in inside] == [ops.PUT] and op.regions[0].ops else None
+
+
 class VectorFunction:
     def __init__(self, t: Tiles, loop: Op, reduction: Reduction | None = None) -> None:
         self.t, self.loop, self.reduction, self.body = t, loop, reduction, loop.body
+        self.ops = [_guarded_put(op) or op for op in self.body.ops]
+        self.guards = {put.buffer: op.condition for op in self.body.ops if (put := _guarded_put(op))}
         self.params, self.varying = self.body.params, set(self.body.params)
         self.gets, self.puts, self.forwarded = list[Op](), dict[Value, Value](), dict[Value, Value]()
-        self.uses = Counter([*(x for op in self.body.ops for x in op.operands), reduction and reduction.value])
+        self.uses = Counter([*(x for op in self.ops for x in op.operands), reduction and reduction.value])
+        self.uses.update(self.guards.values())
         self.parts: dict[Value, Op] = {}  # each put to a buffer of another shape
-        self.walks = {op: t.walk(op, loop) for op in self.body.ops if op.kind in (ops.GET, ops.PUT)}
+        self.walks = {op: t.walk(op, loop) for op in self.ops if op.kind in (ops.GET, ops.PUT)}
         self.registers: dict[Value, Value] = {}
         self.at: dict[Value, Expr] = {}  # of each index; the last one's is that of the register's first lane
-        for op in self.body.ops:
+        for op in self.ops:
             self.sort(op)
-        if any(get.buffer in self.puts and not is_in_step(get, loop) for get in self.gets):
+        if any(x.buffer in self.puts and x.buffer not in self.parts and not is_in_step(x, loop) for x in self.gets):
             raise NotForVectors("it reads other elements of a buffer that it writes")
         self.is_wide = I64.size in self.sizes()
-        self.scattered = {x.buffer: x for x in self.body.ops if x.kind is ops.PUT and not self.is_direct(x)}
+        self.scattered = {x.buffer: x for x in self.ops if x.kind is ops.PUT and not self.is_direct(x)}
         is_shared = any(buffer.type.scope != "local" for buffer in self.puts)
         self.is_boxed = bool(self.parts) or ("box" in loop.named and is_shared)  # the other elements keep their values
         direct = {get for get in self.gets if self.is_direct(get)} | {x.op for x in self.forwarded}
         self.computes_with_indices = bool(self.scattered) or any(
             not set(self.params).isdisjoint([op.value] if op.kind is ops.PUT else op.operands)
-            for op in self.body.ops
+            for op in self.ops
             if op not in direct
         )
         self.width = self.lane_width()
@@ -158,7 +167,7 @@ class VectorFunction:
 
     def sort(self, op: Op) -> None:
         if op.kind is ops.PUT:
-            if not is_in_step(op, self.loop):
+            if not is_in_step(op, self.loop) or op.buffer in self.guards:
                 self.parts[op.buffer] = self.part_written(op)
             self.puts[op.buffer] = op.value
         elif not (op.is_pure or op.kind is ops.GET) or any(x.shape for x in op.results):
@@ -173,8 +182,14 @@ class VectorFunction:
             raise NotForVectors("it reads other elements of a buffer that it writes")
 
     def part_written(self, put: Op) -> Op:
-        walk, is_shared = self.walks[put], any(put.buffer in op.args for op in self.body.ops if op is not put)
+        """It may update its elements in place, if it goes up through them, since a load runs on past its lanes."""
+        walk, others = self.walks[put], [op for op in self.ops if op is not put and put.buffer in op.args]
+        is_rising = walk is not None and [*walk.steps, 0] == sorted([*walk.steps, 0], reverse=True)
+        is_shared = not all(is_rising and op in self.gets and op.indices == put.indices for op in others)
         is_distinct = self.is_plain(put) and [x for x in put.indices if x in self.varying] == list(self.params)
+        is_distinct |= (
+            put.buffer in self.guards and not others and self.last_step(put) == 1 and put.value.dtype.size < 8
+        )
         if is_shared or not (is_distinct or (walk and walk.is_distinct(self.loop.shape))):
             raise NotForVectors("it scatters, and two of its elements may meet")
         return put
@@ -215,7 +230,7 @@ class VectorFunction:
 
     def lower(self) -> None:
         t, loc = self.t, self.t.b.loc
-        t.visit_all(op for op in self.body.ops if op.results and op.results[0] not in self.varying)
+        t.visit_all(op for op in self.ops if op.results and op.results[0] not in self.varying)
         t.b.loc = loc
         self.box = [(t.e(lo), t.e(hi)) for lo, hi in t.box(self.loop.box())]
         _function(t, self.width, self.reduce if self.reduction else self.sweep)
@@ -280,9 +295,7 @@ class VectorFunction:
             is_past = f.r.compare("LE", "int32_t", self.box[-1][0].value, f.r.counting(first.value))
             mask = f.r.logic("And", mask, is_past)
         self.load_ready(f)
-        for op in (
-            x for x in self.body.ops if x.results and x.result in self.varying and x.result not in self.registers
-        ):
+        for op in (x for x in self.ops if x.results and x.result in self.varying and x.result not in self.registers):
             b.loc = op.loc
             if op.result in self.forwarded:
                 self.registers[op.result] = f.r.spread(self.operand(f, self.forwarded[op.result]))
@@ -295,10 +308,11 @@ class VectorFunction:
         if any(get.buffer in self.puts and not self.feeds(get.result, self.puts[get.buffer]) for get in self.gets):
             b.emit(INSTRUCTION, (), {"name": f"{PREFIX}LocalMemBar", "mode": ("LOAD", "STORE")})
         for buffer, value in self.puts.items():
+            taken = f.r.logic("And", mask, self.operand(f, self.guards[buffer])) if buffer in self.guards else mask
             if put := self.scattered.get(buffer):
-                f.scatter(Place.of(self.t[buffer]), self.operand(f, value), self.places(f, put), mask)
+                f.scatter(Place.of(self.t[buffer]), self.operand(f, value), self.places(f, put), taken)
             else:
-                f.store(self.place(buffer, self.parts.get(buffer)), self.operand(f, value), mask)
+                f.store(self.place(buffer, self.parts.get(buffer)), self.operand(f, value), taken)
         result = [f.r.spread(self.operand(f, self.reduction.value))] if self.reduction else []
         self.registers, self.at = outer
         return result
@@ -306,7 +320,7 @@ class VectorFunction:
     def feeds(self, source: Value, value: Value) -> bool:
         """The hardware orders a store after the loads that its register depends on, and no others."""
         reached = {source}
-        for op in self.body.ops:
+        for op in self.ops:
             if not reached.isdisjoint([*op.operands, *(self.forwarded.get(x) for x in op.results)]):
                 reached.update(op.results)
         return value in reached
