@@ -4,11 +4,13 @@ import linecache
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import bevel
 import bevel.ascend.language as T
+import bevel.language
 from bevel.driver.targets import target_named
 from bevel.ir import ops
 from bevel.passes.runner import Options, lower
@@ -281,6 +283,157 @@ def test_rows_are_padded_to_whole_blocks(target):
     np.testing.assert_array_equal(peaks, a.max(1))
 
 
+@pytest.fixture(params=["cpu", "ascend-950"])
+def cpu_or_950(request, monkeypatch):
+    monkeypatch.setenv("BEVEL_TARGET", request.param)
+
+
+def test_threads_in_vector_functions(cpu_or_950):
+    @T.prim_func
+    def main(A: T.Tensor(64, "int32"), Out: T.Tensor((3, 64), "int32")):
+        with T.Kernel(1):
+            ub = T.alloc_shared(64, "int32")
+            with T.SimtVF(threads=(16, 4)):
+                me = T.get_thread_binding(1) * 16 + T.get_thread_binding(0)
+                ub[me] = A[me]
+                Out[0, me] = ub[63 - me]
+            with T.SimtVF(threads=32):
+                Out[1, T.get_thread_binding()] = T.warp_reduce_sum(ub[T.get_thread_binding()])
+                T.atomic_add(Out[2, 0], 1)
+            T.atomic_add(Out[2, 1], 1)
+
+    a, out = whole_numbers(64, dtype=np.int32), np.zeros((3, 64), np.int32)
+    bevel.compile(main)(a, out)
+    np.testing.assert_array_equal(out, [a[::-1], [a[:32].sum()] * 32 + [0] * 32, [32, 1] + [0] * 62])
+
+
+def test_barriers_between_all_cores(cpu_or_950):
+    """Each core adds its neighbour's row to its own, in each of a run-time number of steps."""
+
+    @T.prim_func
+    def main(A: T.Tensor((3, 16), "float32"), Board: T.Tensor((3, 16), "float32"), steps: T.int32):
+        with T.Kernel(3) as core:
+            mine, theirs = T.alloc_shared(16, "float32"), T.alloc_shared(16, "float32")
+            neighbour, bonus = T.alloc_var("int32", core), T.alloc_var("float32")
+            T.copy(A[core, :], mine)
+            bonus = mine[0]
+            for _ in T.serial(steps):
+                neighbour = (neighbour + 1) % 3
+                T.copy(mine, Board[core, :])
+                T.ascend_sync_inter_arrive("PIPE_MTE3", 0)
+                T.ascend_sync_inter_wait("PIPE_MTE2", 0)
+                T.copy(Board[neighbour, :], theirs)
+                T.ascend_sync_inter_arrive("PIPE_MTE2", 1)
+                T.ascend_sync_inter_wait("PIPE_MTE3", 1)
+                with T.SimdVF():
+                    for i in T.Parallel(16):
+                        mine[i] += theirs[i] + bonus
+            T.copy(mine, Board[core, :])
+
+    expected = a = whole_numbers(3, 16, dtype=np.float32)
+    for step in range(2):
+        expected = expected + np.roll(expected, -1 - step, 0) + a[:, :1]
+    np.testing.assert_array_equal(bevel.compile(main, out_idx=1)(a, 2), expected)
+
+
+def test_a_producer_of_a_lower_stage_may_stand_below_its_consumer(cpu_or_950):
+    @T.prim_func
+    def main(A: T.Tensor((3, 16, 16), "float16"), C: T.Tensor((3, 16, 16), "float32")):
+        with T.Kernel(1):
+            l1, acc = T.alloc_l1((2, 16, 16), "float16"), T.alloc_l0c((16, 16), "float32")
+            for k in T.Pipelined(3, annotations={"enable_offset": True}):
+                T.copy(A[0, :, :], l1[1, :, :])
+                with T.Stage(2):
+                    T.gemm(l1[1, :, :], l1[1, :, :], acc, transpose_B=True, clear_accum=True)
+                    T.copy(acc, C[k, :, :])
+                with T.Stage(1):
+                    T.copy(A[k, :, :], l1[1, :, :])
+
+    a = whole_numbers(3, 16, 16)
+    np.testing.assert_array_equal(bevel.compile(main, out_idx=-1)(a), [product(x, x) for x in a])
+
+
+@pytest.mark.parametrize("kind", ["", "Batched", "MGrouped", "KGrouped"])
+def test_tile_schedulers_give_each_tile_once(kind):
+    ends, extra = np.int32([10, 12, 37]), {"num_groups": 3} if kind else {}
+
+    @T.prim_func
+    def main(Ends: T.Tensor(3, "int32"), Counts: T.Tensor((3, 20, 19), "int32")):
+        with T.Kernel(5) as core:
+            grouped = {"grouped_layout": Ends, "alignment": 4} if "Grouped" in kind else {}
+            sizes = dict(block_m=2, block_n=3, shape_m=19, shape_n=56, **({"shape_k": 40} if "K" in kind else {}))
+            walk = getattr(T, f"Ascend{kind}TileScheduler")(num_cores=5, **sizes, **grouped, **extra)
+            walk.init(core)
+            while walk.valid():
+                m, n, rows, columns = walk.tile()
+                group = walk.get_group_idx() if grouped else walk.batch() if kind else 0
+                T.atomic_add(Counts[group, m // 2, n // 3], rows * columns)
+                walk.next_block()
+
+    counts, expected = np.zeros((2, 3, 20, 19), np.int32)
+    bevel.compile(main, target="cpu")(ends, counts)
+    areas = np.outer([2] * 9 + [1], [3] * 18 + [2])
+    if kind == "MGrouped":
+        expected[0, :5], expected[2, 6:19] = areas[0], areas[0]
+    else:
+        expected[{"": [0], "Batched": [0, 1, 2], "KGrouped": [0, 2]}[kind], :10] = areas
+    np.testing.assert_array_equal(counts, expected)
+
+
+def test_block_scaled_matmul(cpu_or_950):
+    """K ends inside the second pair of scales, where L1 has older data."""
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((16, 128), "float8_e4m3fn"), Scales: T.Tensor((16, 2), "uint16"), C: T.Tensor((16, 16), "float32")
+    ):
+        with T.Kernel(1):
+            a, scales = T.alloc_l1((16, 128), "float8_e4m3fn"), T.alloc_l1((16, 2), "uint16")
+            acc = T.alloc_l0c((16, 16), "float32")
+            T.copy(A, a)
+            T.copy(A[:, :96], a[:, :96])
+            T.copy(Scales, scales)
+            T.gemm_blockscaled(a, a, acc, scales, scales, transpose_B=True, clear_accum=True)
+            T.copy(acc, C)
+
+    a, powers = whole_numbers(16, 128, dtype=ml_dtypes.float8_e4m3fn), whole_numbers(16, 4, dtype=int)
+    scaled = (a.astype(np.float32) * 2.0 ** powers.repeat(32, 1))[:, :96]
+    got = bevel.compile(main, out_idx=-1)(a, (powers + 127).astype(np.uint8).view(np.uint16))
+    np.testing.assert_array_equal(got, scaled @ scaled.T)
+
+
+def test_reducers_and_guarded_writes_are_vector_code_on_the_950():
+    @T.prim_func
+    def main(A: T.Tensor(2 * 80, "float32"), B: T.Tensor(2 * 80, "float32")):
+        with T.Kernel(1):
+            rows, sums = T.alloc_shared(2 * 80, "float32"), T.alloc_reducer(2, "float32")
+            out = T.alloc_shared(2 * 80, "float32")
+            T.copy(A, rows)
+            with T.SimtVF():
+                T.reducer_init(sums)
+                for r, i in T.Parallel(2, 128):
+                    if i < 80:
+                        T.reducer_update(sums[r], rows[r * 80 + i])
+                for r, i in T.Parallel(2, 128):
+                    if i < 80:
+                        out[r * 80 + i] = rows[r * 80 + i] - sums[r]
+            T.copy(out, B)
+
+    a, kernel = whole_numbers(2, 80, dtype=np.float32), bevel.compile(main, out_idx=-1, target="ascend-950")
+    np.testing.assert_array_equal(kernel(a.ravel()), (a - a.sum(1, keepdims=True)).ravel())
+    assert "GetValue" not in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize("language", [T, bevel.language])
+def test_the_fork_is_refused_by_name(language):
+    with pytest.raises(bevel.BevelError, match="`is_npu=True` is of the tilelang-ascend fork"):
+
+        @language.prim_func
+        def main(A: T.Tensor(8, "float32")):
+            with language.Kernel(1, is_npu=True) as (core, _):
+                A[core] = 0
+
+
 def arithmetic_in_l1(A, ub, l1, acc):
     with T.SimdVF():
         for i, j in T.Parallel(16, 16):
@@ -331,18 +484,52 @@ def unknown_version_mode(A, ub, l1, acc):
     T.annotate_buffer_versions({ub: (2, "often")})  # bad-argument: cannot be 'often'
 
 
-def raw_simd(A, ub, l1, acc):
-    T.simd.vld(ub[0, 0])  # unsupported-op: `T.simd.vld`
+def simd_outside_a_function(A, ub, l1, acc):
+    T.simd.vld(ub[0, 0])  # bad-scope: `T.simd.vld` belongs inside
 
 
-def threads(A, ub, l1, acc):
-    with T.SimtVF(32):
-        ub[0, T.get_thread_binding()] = 0  # unsupported-op: `T.get_thread_binding`
+def no_such_instruction(A, ub, l1, acc):
+    T.simd.vlds(ub[0, 0])  # unsupported-op: has no instruction `vlds`
 
 
-def atomic_of_each_thread(A, ub, l1, acc):
-    with T.SimtVF(32):
-        T.atomic_add(A[0, 0], 1)  # unsupported-op: `T.atomic_add` must be inside
+def misaligned_load(A, ub, l1, acc):
+    with T.SimdVF():
+        for i in range(4):
+            T.simd.vld(ub[i, 3])  # misaligned: 12 past one
+
+
+def store_past_the_end(A, ub, l1, acc):
+    with T.SimdVF():
+        T.simd.vsts(ub[14, 0], T.simd.vdup(0, "float32"))  # out-of-bounds: written at the index 287
+
+
+def operator_on_a_register(A, ub, l1, acc):
+    with T.SimdVF():
+        ub[0, 0] = T.simd.vdup(0, "float32") + 1  # bad-type: cannot take float32x64
+
+
+def mixed_registers(A, ub, l1, acc):
+    with T.SimdVF():
+        T.simd.vadd(T.simd.vdup(0, "float32"), T.simd.vdup(0, "int32"))  # bad-type: cannot take int32x64
+
+
+def merging_into_nothing(A, ub, l1, acc):
+    with T.SimdVF():
+        T.simd.vsts(ub[0, 0], T.simd.vdup(0, "float32", mode="MODE_MERGING"))  # bad-argument: has no destination
+
+
+def threads_outside_a_function(A, ub, l1, acc):
+    ub[0, T.get_thread_binding()] = 0  # bad-scope: `T.get_thread_binding` is for threads
+
+
+def barrier_of_some_cores(A, ub, l1, acc):
+    T.ascend_sync_inter_arrive("PIPE_FIX", 0)
+    if T.get_block_binding() == 0:
+        T.ascend_sync_inter_wait("PIPE_FIX", 0)  # unsupported-op: depends on a value of one core
+
+
+def lacking(A, ub, l1, acc):
+    T.vmi.vadd(ub, ub)  # unsupported-op: has no `T.vmi.vadd`
 
 
 def endless_wait(A, ub, l1, acc):
@@ -387,6 +574,7 @@ def test_the_stand_in_has_the_dialect(tmp_path):
         "import tilelang\n"
         "from tilelang.ascend import language\n"
         "from tilelang.ascend.language import simd, dual_copy\n"
+        "from tilelang.ascend.language.simd import vadd\n"
         "from tilelang.layout import make_ascend_compact_nz_layout\n"
         "print(T.__name__, T is language is tilelang.ascend.language)\n"
     )

@@ -10,9 +10,10 @@ from bevel.ir.nodes import Kernel, Op, Region, Value, const
 from bevel.ir.rewrite import Rewriter
 
 
-def promote_variables(kernel: Kernel) -> Kernel:
+def promote_variables(kernel: Kernel, is_chosen: Callable[[Op], bool] = lambda alloc: True) -> Kernel:
     """Replace each buffer of one element with its value, unless a parallel loop or a whole-tile op shares it."""
-    variables = {op.result for op in kernel.body.walk() if op.kind is ops.ALLOC and op.result.type.elements == 1}
+    allocs = (op for op in kernel.body.walk() if op.kind is ops.ALLOC and is_chosen(op))
+    variables = {op.result for op in allocs if op.result.type.elements == 1}
     for op in kernel.body.walk():
         if op.kind is ops.PARALLEL:
             inside = list(with_nested(op))

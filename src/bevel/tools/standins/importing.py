@@ -82,6 +82,9 @@ class StandInFinder:
         _offered.update(contents)
 
     def find_spec(self, name: str, *search: object) -> ModuleSpec | None:
+        parent, _, last = name.rpartition(".")
+        if alias := next((x for x, members in self.contents.items() if members == parent and x in sys.modules), None):
+            name = f"{alias}.{last}"
         package = next((x for x in itertools.accumulate(name.split("."), "{}.{}".format) if x in self.contents), None)
         if package is None or (name in self.hides and _is_a_probe()):
             return None
@@ -96,6 +99,7 @@ class StandInFinder:
     def exec_module(self, module: ModuleType) -> None:
         members = self.contents[module.__name__]
         if isinstance(members, str):
-            sys.modules[module.__name__] = importlib.import_module(members)
+            sys.modules[module.__name__] = own = importlib.import_module(members)
+            vars(own).setdefault("__path__", [])  # so that what is imported from below it is refused here
         else:
-            vars(module).update(members())
+            vars(module).update({"__getattr__": lacking(module.__name__), **members()})

@@ -47,6 +47,7 @@ def add_device() -> None:
         get_soc_version=lambda: 260 if MODE.is_950 else 220,
         set_compile_mode=_do_nothing,
         set_option=_do_nothing,
+        set_op_timeout_ms=_do_nothing,
         utils=npu,
         amp=SimpleNamespace(**{x: functools.partial(getattr(torch.amp, x), device_type="cuda") for x in casting}),
         config=SimpleNamespace(allow_internal_format=False),

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import sys
 from typing import Any
 
 import bevel
-from bevel.tools.standins.importing import Contents, StandInFinder
+from bevel.tools.standins.importing import Contents, StandInFinder, lacking
 
-_VERSION = "0.1.15"  # the release whose spellings these are
+_VERSION = "0.1.16"  # the release whose spellings these are
 _TILE = "bevel.frontends.tile.calling"
 
 
@@ -64,21 +65,41 @@ def _testing() -> dict[str, Any]:
     def requirement(name: str) -> Any:
         """A test that asks for CUDA or Ascend runs; one that asks for another vendor is skipped."""
         if not name.startswith("requires_"):
-            raise AttributeError(name)
+            return lacking("tilelang.testing")(name)
         is_met = name.startswith(("requires_cuda", "requires_ascend", "requires_llvm", "requires_package"))
         mark = importlib.import_module("pytest").mark.skipif(not is_met, reason=f"Bevel does not meet `{name}`")
         return lambda *args, **kwargs: mark(args[0]) if args and callable(args[0]) else mark
 
-    return {**_tensor_utilities(), "main": main, "set_random_seed": set_random_seed, "__getattr__": requirement}
+    own = {"main": main, "set_random_seed": set_random_seed, "ascend_backend_compiled": lambda: True}
+    return {**_tensor_utilities(), **own, "__getattr__": requirement}
+
+
+def _of_tvm(owner: str, names: str) -> dict[str, Any]:
+    """Programs import these beside their kernels, so each is refused only when it is called."""
+    from bevel.frontends.tile.ascend.refusals import Refused
+
+    hint = "Bevel has an IR of its own: see `bevel trace`, and a kernel's `get_kernel_source()`"
+    return {name: Refused(f"{owner}.{name}", hint, "Bevel's stand-in for TileLang") for name in names.split()}
+
+
+def _tvm() -> dict[str, Any]:
+    from bevel.frontends.tile.values.registers import or_register_type
+    from bevel.frontends.tile.values.scalars import dtype
+
+    refused = _of_tvm("tvm", "tirx tir ir arith target transform IRModule")
+    return {**refused, "DataType": lambda name: dtype(or_register_type(name))}
 
 
 def _package() -> dict[str, Any]:
     def submodule(name: str) -> Any:
-        if f"tilelang.{name}" not in _CONTENTS:
-            raise AttributeError(f"Bevel's `tilelang` has no `{name}`")
-        return importlib.import_module(f"tilelang.{name}")
+        is_offered = f"tilelang.{name}" in _CONTENTS
+        return importlib.import_module(f"tilelang.{name}") if is_offered else lacking("tilelang")(name)
 
+    if "tvm" not in sys.modules and importlib.util.find_spec("tvm") is None:  # TileLang brings its own
+        sys.meta_path.insert(0, StandInFinder({"tvm": _tvm}, hides={"tvm"}))
     return {
+        **_of_tvm("tilelang", "lower"),
+        "__file__": bevel.__file__,
         **_from("bevel", "jit compile autotune lower_trace PassConfigKey TensorSupplyType"),
         **_from(f"{_TILE}.jit", "par_compile JITKernel"),
         **_from(f"{_TILE}.profiler", "Profiler"),
@@ -96,6 +117,10 @@ _CONTENTS: Contents = {
     "tilelang.cuda": dict,
     "tilelang.cuda.language": "bevel.language",
     "tilelang.ascend": lambda: {"language": importlib.import_module("bevel.ascend.language")},
+    "tilelang.ascend.language.simd": "bevel.ascend.simd",
+    "tilelang.tvm": _tvm,
+    "tilelang.engine": dict,
+    "tilelang.engine.lower": lambda: _of_tvm("tilelang", "lower"),
     "tilelang.ascend.language": "bevel.ascend.language",
     "tilelang.cpu": dict,
     "tilelang.cpu.language": "bevel.language",

@@ -14,7 +14,7 @@ from bevel.frontends.tile.values.tracing import fault
 # Statements take effect in order, so what orders the pipes of one core has nothing left to do.
 ACCEPTED = """ascend_pipe_barrier ascend_set_flag ascend_wait_flag ascend_get_buf ascend_rls_buf ascend_threadfence
     assume_conflict assume_no_conflict"""
-_VERSION_MODES = ("auto", "iteration", "counter")
+_VERSION_MODES = ("auto", "iteration", "counter", "write_counter")
 
 
 def _check_choice(what: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -22,7 +22,7 @@ def _check_choice(what: str, value: Any, choices: tuple[Any, ...]) -> None:
         raise fault("bad-argument", f"{what} cannot be {value!r}", f"choose among {', '.join(map(repr, choices))}")
 
 
-def _check_count(what: str, value: Any, least: int) -> None:
+def check_count(what: str, value: Any, least: int) -> None:
     if not isinstance(value, int) or value < least:
         raise fault("bad-argument", f"{what} must be a constant integer of at least {least}, not {value!r}")
 
@@ -39,15 +39,22 @@ def annotate_buffer_versions(buffer_versions_map: Mapping[Any, Any]) -> None:
         _check_on_chip("`T.annotate_buffer_versions`", buffer)
         is_pair = isinstance(wish, tuple) and len(wish) == 2
         count, mode = wish if is_pair else (1, wish) if isinstance(wish, str) else (wish, "auto")
-        _check_count(f"the number of versions of `{buffer.name}`", count, 1)
+        check_count(f"the number of versions of `{buffer.name}`", count, 1)
         _check_choice(f"the mode of the versions of `{buffer.name}`", mode, _VERSION_MODES)
+
+
+def annotate_buffer_addresses(buffer_addresses: Mapping[Any, Any]) -> None:
+    """Buffers may not overlap, so where they lie changes no result."""
+    for buffer, address in buffer_addresses.items():
+        _check_on_chip("`T.annotate_buffer_addresses`", buffer)
+        check_count(f"the address of `{buffer.name}`", address, 0)
 
 
 def annotate_manual_multi_buffer(*items: Any) -> None:
     for item in items:
         for buffer, count in item.items() if isinstance(item, Mapping) else [(item, 1)]:
             _check_on_chip("`T.annotate_manual_multi_buffer`", buffer)
-            _check_count(f"the number of versions of `{buffer.name}`", count, 1)
+            check_count(f"the number of versions of `{buffer.name}`", count, 1)
 
 
 def annotate_unlimit_memory(*scopes: str) -> None:
@@ -64,16 +71,11 @@ def set_mmad_direction(direction: str) -> None:
     _check_choice("the direction of `T.set_mmad_direction`", direction, ("m", "n"))
 
 
-def Stage(stage: int) -> contextlib.nullcontext[None]:
-    _check_count("the number of a `T.Stage`", stage, 0)
-    return contextlib.nullcontext()
-
-
 def Task(latency: int | None = None, ii: int | None = None) -> contextlib.nullcontext[None]:
     if ii is not None:
-        _check_count("`ii` of `T.Task`", ii, 1)
+        check_count("`ii` of `T.Task`", ii, 1)
     if latency is not None:
-        _check_count("`latency` of `T.Task`", latency, ii or 0)
+        check_count("`latency` of `T.Task`", latency, ii or 0)
     return contextlib.nullcontext()
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bevel.frontends.tile.ascend.cores import L0A, L0B, L0C, L1, Core, core
-from bevel.frontends.tile.ascend.handshakes import VECTOR
+from bevel.frontends.tile.ascend.lowering.handshakes import VECTOR
 from bevel.frontends.tile.ascend.transfers import at_most
 from bevel.frontends.tile.operations import collectives
 from bevel.frontends.tile.operations.declarations import allocate

@@ -8,11 +8,12 @@ statements that are not yet traced, so each use stays open to refutation until i
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bevel.frontends.tile.values.buffers import GLOBAL, Slice
-from bevel.frontends.tile.values.tracing import current
+from bevel.frontends.tile.values.tracing import current, temporarily
 from bevel.ir.nodes import Value
 
 
@@ -24,6 +25,7 @@ class Origin:
     target: Slice
     is_transposed: bool
     depth: int
+    stages: tuple[int, ...]  # of the `T.Stage` that the copy is in, at each depth
 
     def is_lost_by(self, written: Value | None) -> bool:
         """None stands for any tensor, since arguments may overlap."""
@@ -50,25 +52,35 @@ class Origins:
         self.known: dict[Value, Origin] = {}
         self._relied_on: dict[Value, Origin] = {}  # by the condition that says whether that was right
         self._depth = 0
+        self._stages = (0,)
+        self._used_in: dict[Value, tuple[Origin, tuple[int, ...]]] = {}  # the stages of each use, by its condition
 
     def record(self, source: Slice, target: Slice, is_transposed: bool) -> None:
         if len(source.shape) == 2 and all(isinstance(extent, int) for extent in (*source.shape, *target.shape)):
-            self.known[target.buffer.storage] = Origin(source, target, is_transposed, self._depth)
+            self.known[target.buffer.storage] = Origin(source, target, is_transposed, self._depth, self._stages)
 
     def rely_on(self, origin: Origin, condition: Value, answers: dict[Value, bool]) -> None:
-        answers[condition] = True
+        answers[condition] = origin.stages[: origin.depth + 1] <= self._stages
+        self._used_in[condition] = origin, self._stages
         if origin.depth < self._depth:
             self._relied_on[condition] = origin
 
     def overwrite(self, written: Value | None, answers: dict[Value, bool]) -> None:
         self.known = {buffer: origin for buffer, origin in self.known.items() if not origin.is_lost_by(written)}
         answers.update({flag: False for flag, origin in self._relied_on.items() if origin.is_lost_by(written)})
+        for flag, (origin, stages) in self._used_in.items():
+            answers[flag] &= not (origin.is_lost_by(written) and any(map(operator.lt, self._stages, stages)))
+
+    def in_stage(self, stage: int) -> contextlib.AbstractContextManager[None]:
+        """A write in a lower stage comes before a use, wherever it stands."""
+        return temporarily(self, _stages=(*self._stages[:-1], stage))
 
     @contextlib.contextmanager
     def region(self) -> Iterator[None]:
         self._depth += 1
         try:
-            yield
+            with temporarily(self, _stages=(*self._stages, 0)):
+                yield
         finally:
             self._depth -= 1
             self.known = {buffer: origin for buffer, origin in self.known.items() if origin.depth <= self._depth}

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 from typing import Any
 
-from bevel.frontends.tile.ascend.cores import GM, L0A, L0B, L0C, L1, UB, Core, core
+from bevel.frontends.tile.ascend.cores import GM, L0A, L0B, L0C, L1, SS, UB, Core, core
+from bevel.frontends.tile.ascend.views import for_dma, view
 from bevel.frontends.tile.operations import copies
-from bevel.frontends.tile.operations.declarations import combiner, view
+from bevel.frontends.tile.operations.declarations import combiner
 from bevel.frontends.tile.operations.keywords import HINTS, checked
+from bevel.frontends.tile.operations.loops import Nest
 from bevel.frontends.tile.values import scalars
-from bevel.frontends.tile.values.buffers import GLOBAL, Buffer, Element, Size, Slice, as_place, as_slice
-from bevel.frontends.tile.values.scalars import Scalar, binary, cast, condition, of_index
+from bevel.frontends.tile.values.buffers import GLOBAL, Buffer, Element, Size, Slice, as_place, as_slice, guards_of
+from bevel.frontends.tile.values.scalars import Scalar, binary, cast, condition, of_index, plain
 from bevel.frontends.tile.values.tracing import current, fault
 from bevel.ir import ops
 from bevel.ir.types import I32
 
-_ROUTES = {GM: (GM, UB, L1), UB: (GM, UB, L1), L1: (L0A, L0B), L0A: (), L0B: (), L0C: (GM, UB)}
+_ROUTES = {GM: (GM, UB, L1), UB: (GM, UB, L1), L1: (L0A, L0B), L0A: (), L0B: (), L0C: (GM, UB), SS: ()}
 _DUAL_ROUTES = ((L0C, UB), (GM, UB), (UB, GM), (UB, L1))
 _STORE_MODES = {"add": "sum", "max": "max", "min": "min"}  # numbered from 1 in the register
 _STORE_MODE_TYPES = ("float32", "float16", "bfloat16", "int8", "int16", "int32")
 _BLOCK_BITS = 256
+_SCALED_K = 64  # a block-scaled matmul works in steps of this depth
 
 
 @checked("`T.copy`", [*HINTS["copy"], "l0_pitch", "l2_cache_ctrl", "unit_flag_ctrl"])
@@ -46,11 +50,13 @@ def copy(
         else:
             other = as_slice(view(dst, src.shape), "")
     if route[0] == L1:  # a tile in L0 is packed by its extents, so nothing beyond them is defined
-        one, other = (at_most(side) if isinstance(side, Slice) else side for side in (one, other))
+        one, other = _filling(one, other, transpose), _filling(other, one, transpose)
     source, target = _paired(one, other, transpose, may_differ=route == (GM, L1) or route[0] in (L1, L0C))
     if pad_value is not None or data_select:
         source = _padded(kernel, source, target, route, pad_value, data_select)
-    if route == (L0C, UB) and (sub_blockid is not None or target.buffer.storage in kernel.routed):
+    if route == (GM, L1) and len(source.shape) > 2:
+        _move_matrices(kernel, source, target, transpose)
+    elif route == (L0C, UB) and (sub_blockid is not None or target.buffer.storage in kernel.routed):
         kernel.routed.add(target.buffer.storage)
         is_mine = of_index(kernel.sid) == (0 if sub_blockid is None else sub_blockid)
         kernel.branch(condition(is_mine), lambda: _move(kernel, source, target))
@@ -63,7 +69,8 @@ def _checked_route(kernel: Core, source: Buffer, target: Buffer) -> tuple[str, s
     if end not in _ROUTES[start]:
         hint = f"from {start} a copy goes to {' or '.join(_ROUTES[start])}" if _ROUTES[start] else None
         raise fault("bad-scope", f"no copy goes from {source} in {start} to {target} in {end}", hint)
-    if source.dtype is not target.dtype and start != L0C and kernel.function is None:
+    is_on_vectors = kernel.function is not None or (start == UB and (end == L1 or target.storage in kernel.layouts))
+    if source.dtype is not target.dtype and start != L0C and not is_on_vectors:
         hint = "copy it unchanged, and convert it inside `with T.SimdVF():`"
         raise fault("bad-type", f"a copy from {start} to {end} cannot convert {source.dtype} to {target.dtype}", hint)
     return start, end
@@ -97,6 +104,18 @@ def at_most(window: Slice) -> Slice:
     """With each run-time extent as large as its buffer's."""
     pairs = zip(window.extents, window.buffer.shape)
     return replace(window, extents=tuple(extent if isinstance(extent, int) else most for extent, most in pairs))
+
+
+def _filling(side: Element | Slice, other: Element | Slice, transpose: bool) -> Element | Slice:
+    """With each run-time extent of its matrix as large as both buffers allow."""
+    if not isinstance(side, Slice):
+        return side
+    extents = list(at_most(side).extents)
+    if isinstance(other, Slice) and all(x.axes == [len(x.extents) - 2, len(x.extents) - 1] for x in (side, other)):
+        for axis, most in zip((-2, -1), at_most(other).extents[-2:][:: -1 if transpose else 1]):
+            if not isinstance(side.extents[axis], int):
+                extents[axis] = min(int(extents[axis]), int(most))
+    return replace(side, extents=tuple(extents))
 
 
 def _with_shape(window: Slice, shape: tuple[Size, ...]) -> Slice:
@@ -135,7 +154,10 @@ def _within_buffers(window: Slice, other: Slice) -> Slice:
 
 def _move(kernel: Core, source: Slice, target: Slice, transpose: bool = False) -> None:
     memory = kernel.memory_of(target.buffer)
-    if memory == GM and at_most(source).is_whole_buffer and all(map(copies.is_same_size, source.shape, target.shape)):
+    if GM in (memory, kernel.memory_of(source.buffer)) and kernel.function is None:
+        source, target = for_dma(kernel, source), for_dma(kernel, target)
+    is_whole = at_most(source).is_whole_buffer and at_most(source).axes == source.axes
+    if memory == GM and is_whole and all(map(copies.is_same_size, source.shape, target.shape)):
         source = at_most(source)  # which keeps the copy one op, with the tail as its box
     elif not transpose:
         source, target = _within_buffers(source, target), _within_buffers(target, source)
@@ -148,14 +170,41 @@ def _move(kernel: Core, source: Slice, target: Slice, transpose: bool = False) -
             _store(kernel, source, target, list(_STORE_MODES))
         else:
             copies.copy(source, target)
-    if memory in (L0A, L0B) or (memory == L1 and kernel.memory_of(source.buffer) == GM):
+    is_loaded = memory == L1 and kernel.memory_of(source.buffer) == GM
+    if is_loaded and target.dtype.startswith("float8") and len(target.extents) > 1:
+        _clear_tails(kernel, target)
+    if memory in (L0A, L0B):
+        kernel.loaded_from.setdefault(target.buffer.storage, set()).add((source.buffer.storage, transpose))
+    if memory in (L0A, L0B) or is_loaded:
         kernel.origins.record(source, target, transpose)
 
 
-def _store_mode_is_used(kernel: Core, mode: str) -> Any:
-    if mode not in kernel.uses_store_mode:
-        kernel.uses_store_mode[mode] = kernel.question()
-    return kernel.uses_store_mode[mode]
+def _move_matrices(kernel: Core, source: Slice, target: Slice, transpose: bool) -> None:
+    """One that lies wholly past the tensor's edge is skipped, where a row or a column would be zeros."""
+
+    def matrix(window: Slice, at: list[Scalar]) -> Slice:
+        extents = tuple(1 if axis in window.axes[:-2] else x for axis, x in enumerate(window.extents))
+        return Slice(window.buffer, window.at(at).indices, extents)
+
+    def visit(at: list[Scalar]) -> None:
+        first, batch = source.at(at).indices, source.axes[:-2]
+        inside = guards_of([first[k] for k in batch], [source.buffer.shape[k] for k in batch])
+        kernel.branch(
+            current().floating.all(inside), lambda: _move(kernel, matrix(source, at), matrix(target, at), transpose)
+        )
+
+    Nest(source.shape[:-2]).run(visit)
+
+
+def _clear_tails(kernel: Core, target: Slice) -> None:
+    """If a block-scaled matmul turns out to use the matrix, zeros follow it along K, up to a whole pair of scales."""
+    for axis in (-2, -1):
+        starts, extents = list(target.starts), list(target.extents)
+        starts[axis] += extents[axis]
+        extents[axis] = plain(binary(ops.MIN, -starts[axis] & _SCALED_K - 1, target.buffer.shape[axis] - starts[axis]))
+        tail = Slice(target.buffer, tuple(starts), tuple(extents))
+        if not copies.is_same_size(extents[axis], 0):
+            kernel.branch(kernel.asked((target.buffer.storage, axis)), functools.partial(fill, tail, 0))
 
 
 def _store(kernel: Core, source: Slice, target: Slice, modes: list[str]) -> None:
@@ -164,7 +213,7 @@ def _store(kernel: Core, source: Slice, target: Slice, modes: list[str]) -> None
         return copies.copy(source, target)
     *others, mode = modes
     combine = combiner(_STORE_MODES[mode], target.dtype)
-    is_armed = Scalar(_store_mode_is_used(kernel, mode), scalars.BOOL) & (kernel.store_mode == len(modes))
+    is_armed = Scalar(kernel.asked(mode), scalars.BOOL) & (kernel.store_mode == len(modes))
 
     def combined() -> None:
         copies.each_pair(source, target, lambda value, place: place.update(combine, value))
@@ -179,7 +228,7 @@ def set_atomic(op: str = "add", dtype: Any = "float32") -> None:
     if op not in _STORE_MODES or scalars.dtype(dtype) not in _STORE_MODE_TYPES:
         hint = f"it has {', '.join(_STORE_MODES)}, of {', '.join(_STORE_MODE_TYPES)}"
         raise fault("bad-argument", f"`T.set_atomic` has no `{op}` of {dtype}", hint)
-    kernel.answers[_store_mode_is_used(kernel, op)] = True
+    kernel.answers[kernel.asked(op)] = True
     kernel.store_mode.write(list(_STORE_MODES).index(op) + 1)
 
 
@@ -234,7 +283,7 @@ def dual_copy(src: Any, dst: Any, *, unit_flag_ctrl: Any = None, l2_cache_ctrl: 
     if route not in _DUAL_ROUTES:
         hint = f"it goes from {', '.join(' to '.join(pair) for pair in _DUAL_ROUTES)}"
         raise fault("bad-scope", f"`T.dual_copy` cannot go from {route[0]} to {route[1]}", hint)
-    if one.dtype is not other.dtype:
+    if one.dtype is not other.dtype and route != (UB, L1):
         hint = "convert inside `with T.SimdVF():`"
         raise fault("bad-type", f"`T.dual_copy` cannot convert {one.dtype} to {other.dtype}", hint)
     kernel.use_vector_cores(2, "`T.dual_copy`")

@@ -24,7 +24,7 @@ from bevel.frontends.tile.values.bounds import InOneCall, Parameter
 from bevel.frontends.tile.values.buffers import Buffer, value_of
 from bevel.frontends.tile.values.scalars import HANDLE, Scalar
 from bevel.frontends.tile.values.tracing import Trace
-from bevel.ir.nodes import Value
+from bevel.ir.nodes import Value, const
 from bevel.ir.parser import parse
 from bevel.ir.printer import to_text
 from bevel.ir.rewrite import reachable
@@ -41,6 +41,7 @@ _MAX_PLANS = 256
 
 
 class _Step(NamedTuple):
+    number: int  # of its `T.Kernel`
     launcher: Launcher
     grid: tuple[int, int, int]
     sizes: list[Any]  # its arguments, with None for each that the call gives or allocates
@@ -121,7 +122,7 @@ class JITKernel:
             check_float(name, values[position], type)
         values += self._allocate(plan, self._check_memory(values))
         steps = self._probed(plan) if is_checking() else plan.launches
-        for launcher, grid, sizes, picks in steps:
+        for _, launcher, grid, sizes, picks in steps:
             operands = sizes.copy()
             for position, slot in picks:
                 operands[position] = values[slot]
@@ -133,7 +134,7 @@ class JITKernel:
         values, jobs = list(map(tensors.adopted, args)), []
         plan = self._plan(values)
         values += self._allocate(plan, self._check_memory(values))
-        for launcher, grid, sizes, picks in plan.launches:
+        for _, launcher, grid, sizes, picks in plan.launches:
             operands = {**dict(enumerate(sizes)), **{position: values[slot] for position, slot in picks}}
             read = functools.partial(parse, to_text(launcher.source.kernel, locations=True), "<kernel>")
             jobs += launcher.precompile(*grid, list(operands.values()), read)
@@ -169,12 +170,15 @@ class JITKernel:
         shapes = [tuple(max(sizes.of(extent), 0) for extent in x.shape) for x in self._allocated]
         is_large = max([0, *map(math.prod, shapes), *map(_reach, values)]) >= LARGE
         is_large |= self.pass_configs.get(options.INDEX_BITS) == 64 or self._might_wrap(sizes)
-        for launcher, launch in zip(self._wide_launchers if is_large else self._launchers, trace.launches):
+        launchers = self._wide_launchers if is_large else self._launchers
+        for number, (launcher, launch) in enumerate(zip(launchers, trace.launches)):
             params = parameters_of(self.prim_func, launch)
             x, y, z = (*(max(int(sizes[extent]), 0) for extent in launch.grid), 1, 1)[:3]
             picks = [(k, self._slots.index(param)) for k, param in enumerate(params) if param in self._slots]
-            known = [None if param in self._slots else int(sizes[param]) for param in params]
-            launches.append(_Step(launcher, (x, y, z), known, picks))
+            counter, rounds = launch.rounds or (None, const(1))
+            for now in range(int(sizes[rounds])):
+                known = [None if p in self._slots else now if p is counter else int(sizes[p]) for p in params]
+                launches.append(_Step(number, launcher, (x, y, z), known, picks))
         return _Plan(shapes, launches, is_large)
 
     def _might_wrap(self, sizes: Sizes) -> bool:
@@ -202,8 +206,8 @@ class JITKernel:
         """The launches as `check` needs them, to see an index past an on-chip buffer."""
         if not any(self._probed_tensors):
             return plan.launches
-        steps = zip(plan.launches, self._probing_launchers[plan.is_large], self._probed_tensors)
-        return [step._replace(launcher=launcher, sizes=step.sizes + more) for step, launcher, more in steps]
+        launchers, more = self._probing_launchers[plan.is_large], self._probed_tensors
+        return [x._replace(launcher=launchers[x.number], sizes=x.sizes + more[x.number]) for x in plan.launches]
 
     def _check_memory(self, values: Sequence[Any]) -> Any:
         """Returns the tensor that outputs should be like."""

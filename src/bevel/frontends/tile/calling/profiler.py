@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib.util
 import statistics
@@ -31,7 +32,30 @@ _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
 }
 
 
-@checked("`do_bench`", ["fast_flush", "backend", "early_stop_baseline"])
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """The time of a call, by the clock. No NPU's counters were read, so each count of cycles and each share is 0."""
+
+    dur_ns: float
+    aic_total_cycles = aiv_total_cycles = 0
+    aic_mad = aic_scalar = aic_mte1 = aic_mte2 = aic_mte3 = aic_fixpipe = 0.0
+    aiv_vec = aiv_scalar = aiv_mte2 = aiv_mte3 = 0.0
+
+    @property
+    def dur_us(self) -> float:
+        return self.dur_ns / 1e3
+
+    def tflops(self, flops: float) -> float:
+        return flops / self.dur_ns / 1e3
+
+    def gbps(self, bytes: float) -> float:
+        return bytes / self.dur_ns
+
+    def __add__(self, other: Profile) -> Profile:
+        return Profile(self.dur_ns + other.dur_ns)
+
+
+@checked("`do_bench`", ["fast_flush", "early_stop_baseline"])
 def do_bench(
     fn: Callable[[], object],
     warmup: float = 25,
@@ -42,10 +66,11 @@ def do_bench(
     return_mode: str = "mean",
     device: Any = None,
     cache_size: int = 256,
+    backend: str = "event",
 ) -> Any:
     """Milliseconds a call. `warmup` and `rep` are milliseconds to spend, unless numbers of calls are given.
 
-    On a GPU, `cache_size` MiB are written before each call, to flush L2.
+    On a GPU, `cache_size` MiB are written before each call, to flush L2. The backend msprof_detail gives a `Profile`.
     """
     fn()  # it may compile, and start CUDA
     torch = sys.modules.get("torch")
@@ -58,6 +83,8 @@ def do_bench(
     else:
         _by_clock(fn, warmup, _n_warmup)
         times = _by_clock(fn, rep, _n_repeat)
+    if backend == "msprof_detail":
+        return Profile(statistics.fmean(times) * 1e6)
     if quantiles is None:
         return _SUMMARIES[return_mode](times)
     found = np.quantile(times, quantiles).tolist()

@@ -31,23 +31,21 @@ def axis_of(op: Op) -> Axis | None:
     return pointer if isinstance(pointer, Axis) else None
 
 
-class _Copier(Rewriter):
+class Copier(Rewriter):
     """Keeps what is dead, and the values that a later step defines, such as the thread's index."""
-
-    keeps_probes = False
 
     def __getitem__(self, value: Value) -> Value:
         return self.env.get(value, value)
 
+
+class _Unprober(Copier):
     def visit(self, op: Op) -> Sequence[Value]:
         is_addressing = op.kind is ops.ADDPTR and isinstance(op.pointer, Axis)
-        return self.copy(op) if self.keeps_probes or not (is_addressing or axis_of(op)) else []
+        return [] if is_addressing or axis_of(op) else self.copy(op)
 
 
 def copied_body(launch: Launch, keeps_probes: bool) -> Region:
-    copier = _Copier(Kernel("", launch.body))
-    copier.keeps_probes = keeps_probes
-    return copier.region(launch.body, is_loop=False)
+    return (Copier if keeps_probes else _Unprober)(Kernel("", launch.body)).region(launch.body, is_loop=False)
 
 
 class _Dependence(OnDemand[frozenset[Value]]):

@@ -143,9 +143,11 @@ class _Expander(Rewriter):
             else:
                 self.emit_run(run)
                 self.b.loc = op.loc
-                if differs and op.regions:
+                if op.kind is ops.BARRIER:
+                    self.count = op.attrs.get("threads", self.count)  # a dialect may change their number
+                elif differs and op.regions:
                     _LOWERINGS[op.kind](self, op)
-                elif op.kind is not ops.BARRIER:
+                else:
                     super().visit_all([op])
         return self.emit_run(run)
 
@@ -155,6 +157,9 @@ class _Expander(Rewriter):
                 self.env[op.result] = self.b.alloc(op.result.dtype, (*op.shape, self.count), "thread")
             return [self.env[op.result]]
         if op.kind in ops.ELEMENT_OPS and op.buffer in self.varying.values:
+            if self[op.buffer].shape[-1] != self.count:
+                message = f"`{op.buffer.name}` differs between threads, but is allocated where there are others"
+                raise BevelError("bad-scope", message, op.loc, "allocate it beside its uses, or use a shared buffer")
             if len(op.indices) == len(op.buffer.shape):
                 return self.copy(op, [*op.args, self.thread])
             flat = Expr(self.f, op.args[-1]).to(I64) * self.count + Expr(self.f, self.thread).to(I64)

@@ -20,6 +20,7 @@ from bevel.frontends.tile.values.buffers import (
     sizes,
     spelled_shape,
 )
+from bevel.frontends.tile.values.registers import RegisterFile
 from bevel.frontends.tile.values.scalars import Scalar, constant, index, scalar, symbol
 from bevel.frontends.tile.values.tracing import Outside, current, device, fault, require_trace
 from bevel.ir import ops
@@ -79,7 +80,7 @@ def _tensor_type(shape: Any, dtype: Any, strides: Any) -> TensorType:
         raise fault(
             "bad-shape", f"no tensor has the shape {spelled_shape(extents)} and the strides {spelled_shape(steps)}"
         )
-    return TensorType(extents, scalars.dtype(dtype), steps)
+    return TensorType(extents, scalars.dtype("int64" if is_ptr(dtype) else dtype), steps)
 
 
 class _Tensor:
@@ -153,6 +154,8 @@ def allocate(shape: Any, dtype: Any, space: str, **notes: Any) -> Buffer:
     if not all(isinstance(extent, int) and extent > 0 for extent in extents):
         hint = "its extents must be positive constants"
         raise fault("bad-shape", f"an on-chip buffer cannot have the shape {spelled_shape(extents)}", hint)
+    if type.lanes > 1:
+        return RegisterFile.allocate(extents, type)
     attrs = {"dtype": type.ir, "shape": extents, "scope": space, **notes}
     (storage,) = device("a buffer").emit(ops.ALLOC, (), attrs)
     return Buffer(storage, extents, type, contiguous_strides(extents), space)

@@ -22,7 +22,12 @@ MAX_THREADS = 1024
 class Kernel:
     """`with T.Kernel(*grid, threads=128) as ids`: one launch. A function may hold several, which run in order."""
 
-    def __init__(self, *blocks: Any, threads: Any = None, is_cpu: bool = False, prelude: str | None = None) -> None:
+    def __init__(
+        self, *blocks: Any, threads: Any = None, is_cpu: bool = False, prelude: str | None = None, is_npu: bool = False
+    ) -> None:
+        if is_npu:
+            message = "`is_npu=True` is of the tilelang-ascend fork, which is another language than Bevel's"
+            raise fault("unsupported-op", message, "use TileLang's own dialect: `import tilelang.ascend.language as T`")
         self.grid = sizes(blocks or 1)
         extents = sizes(threads or (1 if is_cpu else 128))
         self.threads = tuple(extent for extent in extents if isinstance(extent, int) and extent > 0)

@@ -28,6 +28,8 @@ MAKERS = tuple(
 class Layout:
     """`forward_fn` maps an element's indices to those of its place in a row-major array that just holds them all."""
 
+    kind: str | None = None  # "x", of one from `make_x_layout`
+
     def __init__(self, shape: Any, forward_fn: Callable[..., Any] | None = None) -> None:
         self.shape, self.forward_fn = getattr(shape, "shape", shape), forward_fn
 
@@ -43,7 +45,9 @@ def maker(name: str) -> Callable[..., Layout]:
     """Their options only choose among placements on chip."""
 
     def make(buffer: Any = None, *args: Any, **kwargs: Any) -> Layout:
-        return Layout(buffer, (lambda *at: at) if name == "make_linear_layout" else None)
+        made = Layout(buffer, (lambda *at: at) if name == "make_linear_layout" else None)
+        made.kind = name.removeprefix("make_").removesuffix("_layout")
+        return made
 
     return make
 

@@ -203,7 +203,7 @@ class Parallel(Loop):
             else:
                 kernel.b.parallel(shape, box, kernel.scoped(visit))
         used = values_used(kernel.b.last) if self.has_layout else ()
-        if kernel.thread in reachable(used, lambda value: value.op.operands if value.op else ()):
+        if used and kernel[kernel.thread] in reachable(used, lambda value: value.op.operands if value.op else ()):
             message = (
                 "this loop reads the thread's index, and Bevel does not give iterations to threads by `loop_layout`"
             )

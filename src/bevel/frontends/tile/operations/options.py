@@ -77,13 +77,19 @@ _HINT_FLAG = re.compile(
 _TAKES_A_FLAG = ("-Xptxas", "--ptxas-options", "-mllvm", "-gencode", "-arch", "-maxrregcount", "-I", "-D", "-U")
 
 
+class _Key(str):
+    """As a member of an enum of strings."""
+
+    value = property(str.__str__)
+
+
 class _Keys(type):
     def __getattr__(cls, name: str) -> str:
         if name.startswith("_"):
             raise AttributeError(name)
         if name not in _SPELLED:
             raise MissingName(*unknown("`PassConfigKey`", "key", name, _SPELLED, "bad-setting").args)
-        return _SPELLED[name]
+        return _Key(_SPELLED[name])
 
 
 class PassConfigKey(metaclass=_Keys):

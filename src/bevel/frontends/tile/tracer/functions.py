@@ -134,6 +134,8 @@ def prim_func(func: Any = None, **options: Any) -> Any:
         for name, parameter in source.signature.parameters.items():
             if source.annotations.get(name) in (int, float, bool):
                 source.annotations[name] = scalars.dtype(source.annotations[name])
+            elif isinstance(source.annotations.get(name, ""), int | float | None):  # a value in place of a type
+                fixed[name] = source.annotations[name]
             elif name not in source.run_time and parameter.default is parameter.empty:
                 with Trace(loc=source.loc).active():
                     hint = "annotate it with `T.Tensor(shape, dtype)`, or with a dtype for a scalar"

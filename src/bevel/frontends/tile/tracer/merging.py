@@ -56,7 +56,7 @@ def joined_type(x: Any, y: Any) -> dtype:
     for number, own, type in ((x, one, other), (y, other, one)):
         if not isinstance(number, Number) and (type is not BOOL or own is BOOL) and holds_exactly(type, number):
             return type
-    if HANDLE in (one, other):
+    if HANDLE in (one, other) or one.is_opaque or other.is_opaque:
         raise Unmergeable
     (narrow, number), (wide, _) = sorted(
         ((one, x), (other, y)), key=lambda pair: (pair[0].ir.is_float, pair[0].ir.bits, pair[0].is_unsigned)

@@ -14,7 +14,7 @@ from bevel.frontends.tile.values.tracing import current, device, fault, temporar
 from bevel.ir import ops
 from bevel.ir.builder import given
 from bevel.ir.nodes import Const, Value, const
-from bevel.ir.types import I8, I64
+from bevel.ir.types import I8, I64, DType
 
 Size = int | Scalar
 GLOBAL, PER_THREAD = "global", "local"
@@ -107,13 +107,24 @@ class Buffer:
             starts.append(_from_the_end(0 if item.start is None else item.start, size))
             stop = _from_the_end(size if item.stop is None else item.stop, size)
             length = current().bounds.difference(stop.value, starts[-1].value)
-            extents.append(stop - starts[-1] if length is None else max(length, 0))
+            extents.append(_distance(starts[-1], stop) if length is None else max(length, 0))
         if any(isinstance(item, slice) for item in items):
             return Slice(self, tuple(starts), tuple(extents))
         return Element(self, tuple(starts))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         assign(self[key], value)
+
+    def get(self, at: Element) -> Value:
+        """Of an on-chip buffer. A subclass keeps its elements in its storage in some other way."""
+        held = at.guarded(
+            lambda: device().emit(ops.GET, [self.storage, *at.subscripts], {"shape": ()}), self.storage.dtype
+        )
+        return current().floating.bitcast(held[0], self.dtype.ir)
+
+    def put(self, at: Element, new: Scalar) -> None:
+        held = current().floating.bitcast(new.value, self.storage.dtype)
+        at.guarded(lambda: device().emit(ops.PUT, [self.storage, held, *at.subscripts]))
 
 
 @functools.singledispatch
@@ -130,6 +141,12 @@ def _from_the_end(position: Any, size: Size) -> Scalar:
     """Only an index that is negative whatever the sizes counts from the end. Any other one is past the edge."""
     read = of_index(index(position))
     return read + size if current().bounds.is_always_negative(read.value) else read
+
+
+def _distance(start: Scalar, stop: Scalar) -> Scalar:
+    """Of `a : a + n` it is `n`, whose bounds may be known."""
+    terms = op.args if (op := stop.value.defined_by(ops.ADD)) else ()
+    return of_index(terms[terms[0] is start.value]) if start.value in terms else stop - start
 
 
 def range_tests(first: Scalar, size: Size, count: int = 1) -> tuple[bool, bool]:
@@ -198,21 +215,16 @@ class Element(Number):
         kernel = device(f"reading `{self.buffer.name}`")
         key = (self.buffer, *(position.value for position in self.indices), *kernel.guards)
         if key not in kernel.reads:
-            kernel.reads[key] = self._load() if self.buffer.space == GLOBAL else self._get()
+            kernel.reads[key] = self._load() if self.buffer.space == GLOBAL else self.buffer.get(self)
         elif self.buffer.space != GLOBAL:
-            self._probe(writes=False)
+            self.probe(writes=False)
         return Scalar(kernel.reads[key], self.dtype, self)
 
     def _load(self) -> Value:
         kernel, fill = device(), cast(self.buffer.safe_value, self.dtype).value
         return kernel.emit(ops.LOAD, [self.address], {"shape": ()}, mask=self.guards + kernel.guards, fill=[fill])[0]
 
-    def _get(self) -> Value:
-        storage = self.buffer.storage
-        held = self._guarded(lambda: device().emit(ops.GET, [storage, *self.subscripts], {"shape": ()}), True)
-        return current().floating.bitcast(held[0], self.dtype.ir)
-
-    def _probe(self, writes: bool) -> None:
+    def probe(self, writes: bool) -> None:
         """Record where this on-chip access would be out of bounds. See `probes`."""
         kernel, f, shape = device(), current().floating, self.buffer.limits
         for number, (position, size) in enumerate(zip(self.indices, shape)):
@@ -226,26 +238,26 @@ class Element(Number):
                 else:
                     kernel.b.emit(ops.LOAD, [address], {"shape": (), "volatile": True}, {"mask": mask})
 
-    def _guarded(self, access: Callable[[], Sequence[Value]], gives_a_value: bool = False) -> Sequence[Value]:
+    def guarded(self, access: Callable[[], Sequence[Value]], gives: DType | None = None) -> Sequence[Value]:
+        """Runs a read that `gives` a value of some type, or a write, if the element is inside its buffer."""
         if not (guards := self.guards):
             return access()
-        self._probe(writes=not gives_a_value)
-        nothing = [const(0, self.buffer.storage.dtype)] * gives_a_value
+        self.probe(writes=gives is None)
+        nothing = [] if gives is None else [const(0, gives)]
         results: Sequence[Value] = device().branch(current().floating.all(guards), access, lambda: nothing)
         return results
 
     def write(self, value: Any) -> None:
         kernel, buffer = device(f"writing `{self.buffer.name}`"), self.buffer
-        new = cast(value, self.dtype).value
+        new = cast(value, self.dtype)
         if buffer.storage in kernel.unused_fragments:
             self._grow()
         if buffer.space == GLOBAL:
-            kernel.emit(ops.STORE, [self.address, new], {"shape": ()}, mask=self.guards)
-        elif buffer.combine and (contribution := self._contribution(new, buffer.combine)):
+            kernel.emit(ops.STORE, [self.address, new.value], {"shape": ()}, mask=self.guards)
+        elif buffer.combine and (contribution := self._contribution(new.value, buffer.combine)):
             self.update(buffer.combine, Scalar(contribution, self.dtype))
         else:
-            held = current().floating.bitcast(new, buffer.storage.dtype)
-            self._guarded(lambda: kernel.emit(ops.PUT, [buffer.storage, held, *self.subscripts]))
+            buffer.put(self, new)
 
     def _grow(self) -> None:
         """TileLang sizes a fragment by the `T.Parallel` loop that first writes it, and its examples rely on that."""
@@ -281,7 +293,7 @@ class Element(Number):
         kernel, buffer = device("an atomic"), self.buffer
         values = [] if value is None else [cast(value, self.dtype).value]
         if buffer.space != GLOBAL:
-            self._probe(writes=True)
+            self.probe(writes=True)
         guards = kernel.guards + kernel.wanted
         with temporarily(kernel, guards=[]):
             if buffer.space == GLOBAL:

@@ -21,8 +21,12 @@ class dtype(str):
 
     ir: types.DType
     is_unsigned: bool
+    lanes = 1
+    is_opaque = False  # a register or a pointer of `T.simd`, which no operator or conversion takes
 
     def __new__(cls, spelling: Any) -> dtype:
+        if isinstance(spelling, dtype) and spelling.is_opaque:
+            return spelling
         name = _name_of(spelling)
         if name not in DTYPES:
             raise fault("unsupported-dtype", f"Bevel has no dtype `{name}`", f"it has: {', '.join(_IR_TYPES)}")
@@ -106,6 +110,7 @@ _UNSIGNED = {
     ops.SHR: ops.SHRU,
 }
 _SHIFTS = (ops.SHL, ops.SHR)
+_ONLY_FOR_SIMD = "only the functions of `T.simd` load, convert, compute with and store registers"
 _SIGNS = {ops.ADD: "+", ops.SUB: "-", ops.MUL: "*", ops.DIV: "//", ops.REM: "%", ops.SHR: ">>", ops.AND: "&"}
 
 
@@ -152,6 +157,8 @@ def cast(x: Any, to: Any) -> Scalar:
     source = scalar(x)
     if source.dtype is type:
         return source
+    if source.dtype.is_opaque:
+        raise fault("bad-type", f"{type} is needed here, not {source.dtype}", _ONLY_FOR_SIMD)
     if type is BOOL:
         return binary(ops.NE, source, constant(0, source.dtype))
     value = f.bitcast(source.value, I64) if source.dtype is HANDLE else source.value
@@ -176,6 +183,8 @@ def matched(*operands: Any) -> list[Scalar]:
 def apply(kind: OpDef, *operands: Scalar, **attrs: Any) -> Scalar:
     """An op on operands of one type."""
     type = operands[-1].dtype
+    if type.is_opaque and kind is not ops.SELECT:
+        raise fault("bad-type", f"`{kind}` cannot take {type}", _ONLY_FOR_SIMD)
     try:
         chosen = _UNSIGNED.get(kind, kind) if type.is_unsigned else kind
         result = current().floating(chosen, *(x.value for x in operands), **attrs)

@@ -45,6 +45,9 @@ class Launch:
     body: Region
     thread: Value
     lowering: Sequence[Callable[[Kernel], Kernel]] = ()  # what turns a dialect's body into plain block IR
+    rounds: tuple[Value, Value] | None = (
+        None  # if it is launched several times: the parameter that counts, and how many
+    )
 
 
 @dataclass

@@ -10,14 +10,16 @@ from collections.abc import Iterable, Sequence
 from bevel.analysis.footprints import values_used, with_nested
 from bevel.errors import BevelError
 from bevel.ir import ops
-from bevel.ir.nodes import Kernel, Op, Region, Value, const
+from bevel.ir.nodes import Kernel, Op, OpDef, Region, Value, const
 from bevel.ir.rewrite import Rewriter
+from bevel.ir.types import I32, Type
 
 CUBE_MEMORY = "memory"  # on the `alloc` of a buffer that the cube core owns, and that both vector cores see
+SUB_BLOCK_ID = OpDef("sub_block_id", lambda op: [Type(I32)])
 
 
-def expand_sub_cores(kernel: Kernel, sid: Value, count: int) -> Kernel:
-    return _Expander(kernel, _Differences(kernel, sid), sid, count).run()
+def expand_sub_cores(kernel: Kernel, count: int) -> Kernel:
+    return _Expander(kernel, _Differences(kernel), count).run()
 
 
 def _is_cube_buffer(value: Value) -> bool:
@@ -27,8 +29,9 @@ def _is_cube_buffer(value: Value) -> bool:
 class _Differences:
     """The values and buffers that differ between the cores, and the statements that each does for itself."""
 
-    def __init__(self, kernel: Kernel, sid: Value) -> None:
-        self.values, self.statements = {sid}, set[Op]()
+    def __init__(self, kernel: Kernel) -> None:
+        self.ids = [op.result for op in kernel.body.walk() if op.kind is SUB_BLOCK_ID]
+        self.values, self.statements = set(self.ids), set[Op]()
         size = None
         while size != (size := len(self.values) + len(self.statements)):
             self._visit(kernel.body)
@@ -64,10 +67,10 @@ def _temporaries(kernel: Kernel) -> set[Value]:
 
 
 class _Expander(Rewriter):
-    def __init__(self, kernel: Kernel, differences: _Differences, sid: Value, count: int) -> None:
+    def __init__(self, kernel: Kernel, differences: _Differences, count: int) -> None:
         super().__init__(kernel)
         self.statements = differences.statements if count > 1 else set()
-        self.own: list[dict[Value, Value]] = [{sid: const(number)} for number in range(count)]
+        self.own: list[dict[Value, Value]] = [dict.fromkeys(differences.ids, const(k)) for k in range(count)]
         self.env.update(self.own[0])
         self.is_in_one_core = False
         self.temporaries = _temporaries(kernel)
@@ -85,10 +88,12 @@ class _Expander(Rewriter):
             self.is_in_one_core = False
 
     def visit(self, op: Op) -> Sequence[Value]:
+        if op.kind is SUB_BLOCK_ID:
+            return [self.env[op.result]]
         if op.kind is ops.GEMM and self.is_in_one_core:
             message = "this matmul depends on the sub-block id, but there is one cube core for both vector cores"
             raise BevelError("bad-scope", message, op.loc, "keep `sid` out of its operands and its conditions")
         if op.kind is ops.ALLOC:
             attrs = {name: value for name, value in op.attrs.items() if name != CUBE_MEMORY}
             return self.copy(op, None, attrs | {"scope": "local"} if op.result in self.temporaries else attrs)
-        return [] if op.kind is ops.BARRIER else self.copy(op)
+        return [] if op.kind is ops.BARRIER and op.attrs.keys() & {"enters", "waits"} else self.copy(op)

@@ -16,20 +16,16 @@ from bevel.ir.nodes import Const, Kernel, Op, Region, Value, const
 from bevel.ir.rewrite import Rewriter
 
 CUBE, VECTOR = "Cube", "Vector"
-BOTH_VECTOR_CORES, ONE_VECTOR_CORE = 2, 4  # the modes of a flag
+ALL_CORES, THE_PAIR, BOTH_VECTOR_CORES, ONE_VECTOR_CORE = 0, 1, 2, 4  # the modes of a flag
 _FLAGS_PER_CORE = 16
 _MAX_ITERATIONS = 1024
 
 
-def order_by_flags(kernel: Kernel, sid: Value, count: int) -> Kernel:
+def order_by_flags(kernel: Kernel, count: int) -> Kernel:
     if _is_in_order(kernel):
         return kernel
-    unroller = _Unroller(kernel)
-    unroller.env[sid] = sid
-    flat = unroller.run()
-    merged = Rewriter(replace(flat, body=Region(flat.body.params, _Merger(count).merged(flat.body.ops))))
-    merged.env[sid] = sid
-    return merged.run()
+    flat = _Unroller(kernel).run()
+    return Rewriter(replace(flat, body=Region(flat.body.params, _Merger(count).merged(flat.body.ops)))).run()
 
 
 def flag_call(waits: bool) -> str:
