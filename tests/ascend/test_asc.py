@@ -673,3 +673,79 @@ def test_what_one_chip_has_is_refused_on_the_other():
     assert fault_on("ascend-950", load(1, 32, 0, 65_536, 0)) == "field-too-large"
     assert fault_on("ascend-950", lambda tile: asc.mutex_lock(asc.Pipe.V, 0)) == "mutex-left-locked"
     assert fault_on("ascend-950", lambda tile: asc.mutex_unlock(asc.Pipe.V, 0)) == "mutex-misused"
+
+
+LONG = [int64, np.uint64]
+OF_64_BITS = {
+    "continuous": Extent(19),
+    "oversized": Extent(40),
+    "bits": Extent([0x8421_F00F, 0]),
+    "bits_outside": Extent([0x8000_0003, 0], outside=True),
+}
+
+
+def long_operands(dtype, count):
+    return list(np.random.default_rng(count).integers(1, 2**62, (count, SIZE)).astype(dtype))
+
+
+@pytest.mark.parametrize("extent", OF_64_BITS.values(), ids=OF_64_BITS)
+@pytest.mark.parametrize("dtype", LONG)
+def test_a_mask_has_32_lanes_of_64_bits_on_the_950(dtype, extent):
+    (old, x), order = long_operands(dtype, 2), np.random.default_rng(0).permutation(SIZE)
+    strides = asc.CopyRepeatParams(2, 1, 17, 9)
+    copied = run(lambda *xs: extent.call(asc.copy, *xs, repeat_params=strides), old, x, chip="ascend-950")
+    want = old.copy()
+    want[extent.places(dtype, 32, 2, 17)] = x[extent.places(dtype, 32, 1, 9)]
+    assert_array_equal(copied, want)
+
+    offsets = (8 * order).astype(uint32)
+    found = run(lambda *xs: extent.call(asc.gather, *xs, 0, dst_rep_stride=9), old, x, offsets, chip="ascend-950")
+    old[extent.places(dtype, 32, 1, 9)] = x[order[extent.places(dtype, 32, 1, 8)]]
+    assert_array_equal(found, old)
+
+
+def test_a_mask_of_64_bits_may_be_one_word():
+    old, x = long_operands(int64, 2)
+    found = run(lambda dst, src: asc.copy(dst, src, [0b1000], 2), old, x, chip="ascend-950")
+    assert np.flatnonzero(found != old).tolist() == [3, 35]
+
+
+def test_brcb_fills_a_block_with_four_elements_of_64_bits():
+    old, x = long_operands(int64, 2)
+    found = run(lambda dst, src: asc.brcb(dst, src, 2), old, x, chip="ascend-950")
+    assert_array_equal(found, np.r_[x[:16].repeat(4), old[64:]])
+
+
+IN_64_BITS = {x: LANEWISE[x] for x in ("add", "sub", "mul", "max", "min", "and_", "or_", "not_", "muls", "shift_right")}
+IN_64_BITS |= {"div": Lanewise(LONG, np.floor_divide, 2), "adds": Lanewise(LONG, np.add, scalar=(2**61 + 1,))}
+
+
+@pytest.mark.parametrize("name", IN_64_BITS)
+@pytest.mark.parametrize("dtype", LONG)
+def test_arithmetic_on_64_bits_has_only_the_count_form_and_only_on_the_950(name, dtype):
+    op, function = IN_64_BITS[name], getattr(asc, name)
+    old, *sources = long_operands(dtype, 1 + op.sources)
+    scalar = [abs(x) for x in op.scalar]
+    found = run(lambda *xs: function(*xs, *scalar, 70), old, *sources, chip="ascend-950")
+    assert_array_equal(found, np.r_[op.meaning(*sources, *scalar)[:70], old[70:]])
+    for chip, extent in (("ascend-950", (32, 1)), ("ascend-a2", (70,))):
+        with pytest.raises(BevelError, match=f"{chip} has no .* on u?int64_t"):
+            run(lambda *xs: function(*xs, *scalar, *extent), old, *sources, chip=chip)
+
+
+@pytest.mark.parametrize("dtype", [int8, bfloat16, int64])
+def test_the_950_compares_and_selects_more_types(dtype):
+    def body(dst, x, y, bits):
+        asc.compare(bits, x, y, asc.CMPMODE.GT, 512)
+        asc.select(dst, bits, x, y, asc.SELMODE.VSEL_TENSOR_TENSOR_MODE, 512)
+
+    old, x, y = operands(dtype, 3)
+    found = run(body, old, x, y, np.zeros(SIZE, uint8), chip="ascend-950")
+    assert_array_equal(found, np.r_[np.maximum(x, y)[:512], old[512:]])
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "min"])
+def test_the_950_reduces_a_count_of_64_bits(name):
+    old, x, tmp = long_operands(int64, 3)
+    found = run(lambda *xs: getattr(asc, f"reduce_{name}")(*xs, 70), old, x, tmp, chip="ascend-950")
+    assert found[0] == getattr(np, name)(x[:70])

@@ -48,7 +48,7 @@ _FOLDS = {"Add": (np.add, np.add), "Max": (np.maximum, maximum), "Min": (np.mini
 def neutral(name: str, dtype: Element) -> Array:
     """What `Add`, `Max` or `Min` can take, and leave the other operand as it is."""
     low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
-    return np.array({"Add": -0.0, "Max": low, "Min": high}[name]).astype(dtype)
+    return np.array({"Add": -0.0, "Max": low, "Min": high}[name], dtype)
 
 
 def folded(name: str, terms: Array, axis: int) -> Array:
@@ -67,6 +67,11 @@ def blended(is_first: Array, x: Array, y: Array) -> Array:
     """As `np.where`, which is several times slower when the choices follow no pattern."""
     first, second = numerics.unsigned(x), numerics.unsigned(y)
     return np.asarray(second ^ (first ^ second) * is_first).view(x.dtype)
+
+
+def divide(x: Array, y: Array) -> Any:
+    """Integers truncate."""
+    return (x - np.fmod(x, y)) // y if x.dtype.kind in "iu" else x / y
 
 
 def relu(x: Array) -> Any:

@@ -10,13 +10,13 @@ import numpy as np
 from bevel.ir.types import Array
 from bevel.targets.ascend.isa import vector
 from bevel.targets.ascend.isa.lanes import Active, counted
-from bevel.targets.ascend.isa.numbers import Function, maximum, minimum
-from bevel.targets.ascend.isa.table import declare, lanes_at, of_type, placed, within
+from bevel.targets.ascend.isa.numbers import Function, maximum, minimum, neutral
+from bevel.targets.ascend.isa.table import declare, lanes_at, of_type, placed, types_on, within
 from bevel.targets.ascend.machine import BLOCKS, REPEAT, Pipe
 from bevel.targets.ascend.simulator.core import Core, Cost, Work
 from bevel.targets.ascend.simulator.memory import Tensor
 
-_KINDS: dict[str, tuple[Function, float]] = {"Sum": (np.add, -0.0), "Max": (maximum, -np.inf), "Min": (minimum, np.inf)}
+_KINDS: dict[str, tuple[Function, str]] = {"Sum": (np.add, "Add"), "Max": (maximum, "Max"), "Min": (minimum, "Min")}
 _COST = Cost(7, 14, 32)  # of a whole repeat's sum, which is the only figure published
 _FIELDS = {"VALUE_INDEX": (0, 1), "INDEX_VALUE": (1, 0), "ONLY_VALUE": (0,), "ONLY_INDEX": (1,)}
 
@@ -68,7 +68,7 @@ def reduce(
         if is_full:
             rows = source.read().reshape(is_enabled.shape)
         else:
-            rows = np.full(is_enabled.shape, _KINDS[kind][1], src.dtype)
+            rows = np.full(is_enabled.shape, neutral(_KINDS[kind][1], src.dtype))
             rows[is_enabled] = source.read()
         results = [tree(rows)]
         results[0][is_empty] = 0  # not -0.0
@@ -85,7 +85,7 @@ def reduce(
 def reduce_all(core: Core, kind: str, dst: Tensor, src: Tensor, tmp: Tensor, count: int, with_index: bool) -> None:
     """The library's routine: a tree in each repeat, and then the repeats in turn. It leaves garbage in `tmp`."""
     name, fields = f"Reduce{kind}", 1 + with_index
-    of_type(core, name, vector.FLOATS, dst, src, tmp)
+    of_type(core, name, types_on(core.chip, name, vector.FLOATS), dst, src, tmp)
     placed(core, name, dst, "ub", dst.dtype.itemsize * fields)
     placed(core, name, tmp, "ub")
     within(core, name, 2**32 - 1, count=count)
@@ -99,7 +99,7 @@ def reduce_all(core: Core, kind: str, dst: Tensor, src: Tensor, tmp: Tensor, cou
 
     def effect() -> None:
         values, is_poison = source.read(), np.array(source.poison().any())
-        rows = np.pad(values, (0, -count % width), constant_values=_KINDS[kind][1]).reshape(-1, width)
+        rows = np.r_[values, np.full(-count % width, neutral(_KINDS[kind][1], src.dtype))].reshape(-1, width)
         total = functools.reduce(combine, tree(rows)[:, None])
         winner = _winners(kind, values[None], np.ones(1, bool))
         scratch.write(scratch.read(), np.ones(1, bool))

@@ -10,7 +10,17 @@ from bevel.ir.types import Array
 from bevel.targets.ascend.isa import control
 from bevel.targets.ascend.isa.lanes import COUNTER_PENALTY, Active, check_strides, counted
 from bevel.targets.ascend.isa.numbers import COMPARISONS, blended
-from bevel.targets.ascend.isa.table import BYTE, constant, declare, elements, lanes_at, of_type, placed, within
+from bevel.targets.ascend.isa.table import (
+    BYTE,
+    constant,
+    declare,
+    elements,
+    lanes_at,
+    of_type,
+    placed,
+    types_on,
+    within,
+)
 from bevel.targets.ascend.isa.vector import ADD_COST, FILL_COST, FLOATS, MOVED, SELECT_COST, on_chip
 from bevel.targets.ascend.machine import BLOCK, BLOCKS, MAX_REPEATS, REPEAT, Pipe
 from bevel.targets.ascend.simulator.core import ALL_LANES, Core
@@ -45,7 +55,9 @@ def compare(
 ) -> None:
     """It compares whole repeats. A lane that `mask` leaves out gives 0."""
     tensors = [a, b] if isinstance(b, Tensor) else [a]
-    of_type(core, f"Compare {test}", FLOATS + elements("int32") * (test == "EQ"), *tensors)
+    of_type(
+        core, f"Compare {test}", types_on(core.chip, "Compare", FLOATS + elements("int32") * (test == "EQ")), *tensors
+    )
     placed(core, "Compare", bits, "ub")
     check_strides(core, "Compare", strides)
     width, scalar = REPEAT // a.dtype.itemsize, _scalar_side(core, "Compare", b, a)
@@ -56,7 +68,7 @@ def compare(
     target = lanes_at(core, "Compare", bits._replace(dtype=BYTE), active.count // 8)
     is_ordered = test == "NE" and not core.chip.has_registers  # an A2 gives 0 if a side is NaN
     holds = (lambda x, y: (x < y) | (x > y)) if is_ordered else COMPARISONS[test]
-    enabled = np.tile(np.frombuffer(mask.to_bytes(16, "little")[: width // 8], np.uint8), repeat)
+    enabled = np.tile(np.frombuffer((mask.to_bytes(16, "little") * 2)[: width // 8], np.uint8), repeat)
 
     def effect() -> None:
         sides = [(x.read(), x.poison()) for x in sources] + scalar
@@ -85,7 +97,7 @@ def select(
 ) -> None:
     """In mode 0, every repeat reads the first repeat's bits."""
     tensors = [dst, a, b] if isinstance(b, Tensor) else [dst, a]
-    of_type(core, "Select", FLOATS, *tensors)
+    of_type(core, "Select", types_on(core.chip, "Select", FLOATS), *tensors)
     placed(core, "Select", bits, "ub")
     if isinstance(b, Tensor) == (mode == 1):
         raise core.fault("bad-argument", "`Select` takes a scalar in VSEL_TENSOR_SCALAR_MODE, and a tensor otherwise")
@@ -121,7 +133,7 @@ def select_counted(core: Core, dst: Tensor, bits: Tensor, a: Tensor, b: Tensor, 
 @declare("Brcb", Pipe.V, "wriii", "Brcb({0}, {1}, {2}, BrcbRepeatParams({3}, {4}))", FILL_COST)
 def brcb(core: Core, dst: Tensor, src: Tensor, repeat: int, block_stride: int, repeat_stride: int) -> None:
     """Each repeat fills eight blocks, each with one element. It has no mask."""
-    of_type(core, "Brcb", MOVED, dst, src)
+    of_type(core, "Brcb", types_on(core.chip, "Brcb", MOVED), dst, src)
     placed(core, "Brcb", src, "ub")
     within(core, "Brcb", MAX_REPEATS, repeat_count=repeat)
     within(core, "Brcb", 4095, 1, block_stride=block_stride)
@@ -149,7 +161,7 @@ def gather(
     dst_rep_stride: int = BLOCKS,
 ) -> None:
     """The offsets are in bytes. Which elements it reads is known only when it runs, so it claims all of `src`."""
-    of_type(core, "Gather", MOVED, dst, src)
+    of_type(core, "Gather", types_on(core.chip, "Gather", MOVED), dst, src)
     of_type(core, "Gather", elements("uint32"), src_offset)
     for tensor in (src, src_offset):
         placed(core, "Gather", tensor, "ub")
@@ -247,7 +259,7 @@ def gather_mask_by_bits(core: Core, dst: Tensor, src: Tensor, bits: Tensor, coun
 
 @declare("CreateVecIndex", Pipe.V, "wei", "CreateVecIndex({0}, {1}, {2})", FILL_COST)
 def create_vec_index(core: Core, dst: Tensor, first_value: float, count: int) -> None:
-    of_type(core, "CreateVecIndex", elements("int16 int32 half float"), dst)
+    of_type(core, "CreateVecIndex", types_on(core.chip, "CreateVecIndex", elements("int16 int32 half float")), dst)
     within(core, "CreateVecIndex", 2**32 - 1, count=count)
     width, start = REPEAT // dst.dtype.itemsize, constant(core, "CreateVecIndex", first_value, dst.dtype)
     active = Active(core, "CreateVecIndex", width, -(-count // width), count)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
 from bevel.ir.types import Array
-from bevel.targets.ascend.machine import BLOCK, C_NAMES, ELEMENTS, Element, Pipe
+from bevel.targets.ascend.machine import BLOCK, C_NAMES, ELEMENTS, Chip, Element, Pipe
 from bevel.targets.ascend.simulator.core import Core, Cost
 from bevel.targets.ascend.simulator.memory import HostRows, Lanes, Span, Tensor
 
@@ -63,6 +63,32 @@ def of_type(core: Core, name: str, allowed: Collection[Element], *tensors: Tenso
             found = " and ".join(dict.fromkeys(C_NAMES.get(x.dtype, str(x.dtype)) for x in tensors))
             hint = f"it takes {', '.join(C_NAMES[x] for x in allowed)}"
             raise core.fault("unsupported-dtype", f"{core.chip.name} has no `{name}` on {found}", hint)
+
+
+# The types that the 950 adds to the A2's, in each call on tensors.
+_LONG, _BYTES = "int64 uint64", "int8 uint8"
+_MORE_TYPES = {
+    name: elements(types)
+    for names, types in (
+        ("Add Sub Max Min Compare Select", f"{_BYTES} int16 uint16 bfloat16 int32 uint32 {_LONG}"),
+        ("Adds Maxs Mins", f"{_BYTES} bfloat16 {_LONG}"),
+        ("Mul", f"uint16 bfloat16 uint32 {_LONG}"),
+        ("Muls FusedMulAdd", f"bfloat16 {_LONG}"),
+        ("Div ReduceMax ReduceMin", f"int16 uint16 int32 uint32 {_LONG}"),
+        ("ReduceSum", f"int32 uint32 {_LONG}"),
+        ("And Or Not", f"{_BYTES} int32 uint32 {_LONG}"),
+        ("ShiftLeft ShiftRight Duplicate", f"{_BYTES} {_LONG}"),
+        ("Abs", "int8 int16 int32 int64"),
+        ("CreateVecIndex", "int8 int64"),
+        ("Relu", "int64"),
+        ("Copy Gather Brcb", _LONG),
+    )
+    for name in names.split()
+}
+
+
+def types_on(chip: Chip, name: str, on_the_a2: Sequence[Element]) -> Sequence[Element]:
+    return tuple(dict.fromkeys([*on_the_a2, *_MORE_TYPES.get(name, ())])) if chip.has_registers else on_the_a2
 
 
 def constant(core: Core, name: str, value: float | Array, dtype: Element) -> Array:

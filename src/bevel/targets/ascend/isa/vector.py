@@ -13,7 +13,7 @@ from bevel.ir.types import Array
 from bevel.targets.ascend.isa import numbers
 from bevel.targets.ascend.isa.lanes import COUNTER_PENALTY, Active, check_strides
 from bevel.targets.ascend.isa.numbers import Function, converted, in_float64, maximum, minimum
-from bevel.targets.ascend.isa.table import TABLE, constant, declare, elements, of_type, within
+from bevel.targets.ascend.isa.table import TABLE, constant, declare, elements, of_type, types_on, within
 from bevel.targets.ascend.machine import C_NAMES, REPEAT, Element, Pipe
 from bevel.targets.ascend.simulator.core import Core, Cost
 from bevel.targets.ascend.simulator.memory import Lanes, Tensor
@@ -55,7 +55,7 @@ def _bitwise_poison(name: str, values: Sequence[Array], poisons: Sequence[Array]
 
 def on_chip(core: Core, name: str, function: Function, dtype: Element) -> Function:
     """What this chip makes of the arithmetic, under control bit 48 as it is now. The 950's integers ignore that bit."""
-    if core.chip.has_registers and name in _FLUSHING:
+    if core.chip.has_registers and name in _FLUSHING and dtype in FLOATS:
         function = numbers.flushing(function, dtype)
     if not core.saturates:
         return function
@@ -149,14 +149,14 @@ def _on_tensors(name: str, sources: int, function: Function, types: Sequence[Ele
 
     @declare(name, Pipe.V, letters, _text(name, count, f"{form}RepeatParams", 2 * count), cost)
     def issue(core: Core, *operands: Any) -> None:
-        of_type(core, name, types, *operands[:count])
+        of_type(core, name, types_on(core.chip, name, types), *operands[:count])
         lanewise(core, name, function, operands[:count], operands[count], operands[count + 1 :])
 
 
 def _with_scalar(name: str, function: Function, types: Sequence[Element], cost: Cost = _SCALAR_COST) -> None:
     @declare(name, Pipe.V, "wreiiiii", _text(name, 3, "UnaryRepeatParams", 4), cost)
     def issue(core: Core, dst: Tensor, src: Tensor, scalar: float, repeat: int, *strides: int) -> None:
-        of_type(core, name, types, dst, src)
+        of_type(core, name, types_on(core.chip, name, types), dst, src)
         value = constant(core, name, scalar, dst.dtype)
         if name.startswith("Shift"):
             within(core, name, 8 * dst.dtype.itemsize, shift=int(value[0]))
@@ -166,7 +166,7 @@ def _with_scalar(name: str, function: Function, types: Sequence[Element], cost: 
 _on_tensors("Add", 2, np.add, _NUMBERS, ADD_COST)
 _on_tensors("Sub", 2, np.subtract, _NUMBERS, ADD_COST)
 _on_tensors("Mul", 2, np.multiply, _NUMBERS, _MUL_COST)
-_on_tensors("Div", 2, np.divide, FLOATS, _DIV_COST)
+_on_tensors("Div", 2, numbers.divide, FLOATS, _DIV_COST)
 _on_tensors("Max", 2, maximum, _NUMBERS, ADD_COST)
 _on_tensors("Min", 2, minimum, _NUMBERS, ADD_COST)
 _on_tensors("And", 2, np.bitwise_and, _WORDS, ADD_COST)
@@ -192,7 +192,7 @@ _with_scalar("ShiftRight", np.right_shift, _SHIFTED)
 @declare("FusedMulAdd", Pipe.V, "xrr" + "i" * 7, _text("FusedMulAdd", 3, "BinaryRepeatParams", 6), _MUL_COST)
 def fused_mul_add(core: Core, dst: Tensor, factor: Tensor, addend: Tensor, repeat: int, *strides: int) -> None:
     """In the A2's table the product overflows and saturates by itself, so it is rounded before the sum."""
-    of_type(core, "FusedMulAdd", FLOATS, dst, factor, addend)
+    of_type(core, "FusedMulAdd", types_on(core.chip, "FusedMulAdd", FLOATS), dst, factor, addend)
     multiply = on_chip(core, "Mul", np.multiply, dst.dtype)
 
     def function(a: Array, b: Array, old: Array) -> Any:
@@ -203,7 +203,7 @@ def fused_mul_add(core: Core, dst: Tensor, factor: Tensor, addend: Tensor, repea
 
 @declare("Duplicate", Pipe.V, "weiii", _text("Duplicate", 2, "", 2), FILL_COST)
 def duplicate(core: Core, dst: Tensor, scalar: float, repeat: int, *strides: int) -> None:
-    of_type(core, "Duplicate", MOVED, dst)
+    of_type(core, "Duplicate", types_on(core.chip, "Duplicate", MOVED), dst)
     value = constant(core, "Duplicate", scalar, dst.dtype)
     lanewise(core, "Duplicate", lambda: value, [dst], repeat, strides)
 

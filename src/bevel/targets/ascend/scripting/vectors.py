@@ -10,7 +10,7 @@ from typing import Any, Union
 from bevel.targets.ascend.isa import TABLE, reductions, selections
 from bevel.targets.ascend.isa.lanes import Active, counted
 from bevel.targets.ascend.isa.table import elements, of_type, within
-from bevel.targets.ascend.machine import BLOCKS, MAX_REPEATS, REPEAT
+from bevel.targets.ascend.machine import BLOCKS, C_NAMES, MAX_REPEATS, REPEAT
 from bevel.targets.ascend.scripting.arguments import Call, Form, MaskWords
 from bevel.targets.ascend.scripting.calls import set_length, set_words
 from bevel.targets.ascend.scripting.cores import define, scripted
@@ -39,8 +39,19 @@ def _must_cover_something(core: Core, *extents: int) -> None:
         raise core.fault("empty-call", message, "skip the call when it covers nothing")
 
 
-def _mask_form(body: Form, mask_comes_first: bool = True, always_repeats: bool = False) -> Form:
+def _check_masked_type(core: Core, given: dict[str, Any], moves: bool) -> None:
+    """The 950's types of 8 and 64 bits have only the count form, unless the call moves or converts them."""
+    dtype = next(given[x].dtype for x in ("src", "src0", "dst") if x in given)
+    if core.chip.has_registers and dtype.itemsize in (1, 8) and not moves:
+        message = f"{core.chip.name} has no mask form of this call on {C_NAMES[dtype]}"
+        raise core.fault(
+            "unsupported-dtype", message, "pass a count; on 64 bits, `copy`, `gather` and `cast` take a mask"
+        )
+
+
+def _mask_form(body: Form, mask_comes_first: bool = True, always_repeats: bool = False, moves: bool = False) -> Form:
     def run(core: Core, mask: int | MaskWords, is_set_mask: bool, **given: Any) -> None:
+        _check_masked_type(core, given, moves)
         if is_set_mask:
             set_words(core, mask.high, mask.low) if isinstance(mask, MaskWords) else set_length(core, mask)
         _must_cover_something(core, core.mask, (core.counts_lanes and not always_repeats) or given["repeat_times"])
@@ -68,7 +79,11 @@ def _count_form(name: str, body: Form, may_keep_mask: bool) -> Form:
 
 def _in_all_forms(name: str, body: Form) -> None:
     may_keep_mask = [x.name for x in _split(body)[0]] == ["dst", "src", "scalar"]
-    define(name, _count_form(name, body, may_keep_mask), _mask_form(body, always_repeats=name == "copy"))
+    define(
+        name,
+        _count_form(name, body, may_keep_mask),
+        _mask_form(body, always_repeats=name == "copy", moves=name in ("copy", "cast")),
+    )
 
 
 def _from_table(vendor_name: str, *structs: Any) -> Form:
@@ -172,7 +187,7 @@ def _select(
 _function: Call
 for _function in (_duplicate, _cast, _select):
     _in_all_forms(_function.__name__.removeprefix("_"), Form.of(_function))
-define("gather", Form.of(selections.gather_counted), _mask_form(Form.of(selections.gather)))
+define("gather", Form.of(selections.gather_counted), _mask_form(Form.of(selections.gather), moves=True))
 scripted(selections.create_vec_index)
 
 

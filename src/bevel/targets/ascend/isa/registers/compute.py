@@ -25,11 +25,6 @@ _LANEWISE: dict[str, tuple[Function, Sequence[Element]]] = {}
 TYPES: dict[str, Sequence[Element]] = {}  # that each takes, for those that the compiler may emit
 
 
-def _divide(x: Array, y: Array) -> Any:
-    """Integers truncate."""
-    return (x - np.fmod(x, y)) // y if x.dtype.kind in "iu" else x / y
-
-
 @functools.cache
 def _cycles(name: str, dtype: Element) -> float:
     is_half_rate = dtype in INTEGERS[4:] and name.startswith(("Add", "Sub", "Mul"))
@@ -77,7 +72,7 @@ _declare("Sub", "vv", np.subtract, NUMBERS)
 _declare("Subs", "", np.subtract, NUMBERS)
 _declare("Mul", "vv", np.multiply, (*_WIDE, _BFLOAT16))
 _declare("Muls", "ve", np.multiply, _WIDE)
-_declare("Div", "vv", _divide, _WIDE)
+_declare("Div", "vv", numbers.divide, _WIDE)
 _declare("And", "vv", np.bitwise_and, INTEGERS)
 _declare("Or", "vv", np.bitwise_or, INTEGERS)
 _declare("Xor", "vv", np.bitwise_xor, INTEGERS)
