@@ -27,7 +27,7 @@ for name in (
 ):
     os.environ.pop(name, None)
 
-_BEYOND_ASCEND = re.compile(r"an Ascend core has no float64|no `(erfc|lgamma)` for Ascend")
+_BEYOND_ASCEND = re.compile(r"an Ascend core has no float64")
 
 
 def pytest_addoption(parser):

@@ -11,6 +11,7 @@ from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 
 import bevel
+from bevel.frontends.triton.ascend import libdevice as ascend_libdevice
 from bevel.targets.cpu.machine import cpu_named, runs_here
 
 
@@ -110,6 +111,7 @@ REFERENCES = {
     "normcdfinv": special.ndtri,
     "cyl_bessel_i0": special.i0,
     "cyl_bessel_i1": special.i1,
+    "tgamma": lambda x: torch.from_numpy(np.frompyfunc(math.gamma, 1, 1)(x.numpy()).astype(float)),
     "sinpi": lambda x: torch.sin(math.pi * x),
     "cospi": lambda x: torch.cos(math.pi * x),
 }
@@ -130,6 +132,34 @@ def test_libdevice_functions_of_two_floats(target, name):
     x, y = corners.repeat_interleave(8), corners.repeat(8)
     want = x.nextafter(y).double() if name == "nextafter" else getattr(torch, name)(x.double(), y.double())
     assert_within_ulps(call(name, x, y), want, 0.5 if target in ("reference", "cuda-sim") else 4, x)
+
+
+@triton.jit
+def digammas(out, x):
+    i = tl.arange(0, 256)
+    tl.store(out + i, ascend_libdevice.digamma(tl.load(x + i)))
+
+
+def test_digamma(target):
+    x = torch.cat(
+        [torch.linspace(0, 6, 200), torch.logspace(-30, 30, 50), torch.tensor([-0.0, -0.25, -1, -3.9, -77.1, math.inf])]
+    )
+    digammas[(1,)](out := torch.empty(256), x)
+    assert_within_ulps(out, x.double().digamma(), 4, x)
+
+
+def test_scaling_by_a_power_of_two_rounds_once(target):
+    x = floats_of_every_size(200)
+    n = torch.randint(-320, 320, x.shape, generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+    assert_within_ulps(call("ldexp", x, n), x.double() * 2 ** n.double(), 0, x)
+
+
+def test_directed_division_over_the_whole_range(target):
+    x = floats_of_every_size(600)
+    exact = x.double() / x.roll(7).double()
+    nearest = exact.float()
+    want = nearest.where(nearest.abs() <= exact.abs(), nearest.nextafter(torch.zeros(1)))
+    assert_within_ulps(call("div_rz", x, x.roll(7)), want.double(), 0, x)
 
 
 def test_the_remainder_of_floats_is_exact(target):

@@ -1,4 +1,4 @@
-"""Ops for the functions that CUDA has and the C library lacks. Each means a formula in float64 over those it has."""
+"""Ops for what CUDA or Ascend C has and the C library lacks. Each means a formula in float64 over what it has."""
 
 from __future__ import annotations
 
@@ -112,6 +112,18 @@ def _reciprocal_cube_root(x: Expr) -> Expr:
     return (abs(residual) < 1e-9).choose(y.fma(residual / 3, y), y)
 
 
+def _digamma(x: Expr) -> Expr:
+    """The recurrence up to where the asymptotic series is exact, and below 0 the reflection."""
+    z = (x < 0).choose(1 - x, x)
+    far = z + 12
+    series = (1 / (far * far)).polynomial([0, 1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760])
+    (total,) = _repeat(12, lambda k, total: [total - 1 / (z + (11 - k))], far.math("log") - 0.5 / far - series)
+    sine = _sin_pi(x)
+    return x.eq(0).choose(
+        -1 / x, (x < 0).choose(sine.eq(0).choose(math.nan, total - _cos_pi(x) / sine * math.pi), total)
+    )
+
+
 def _norm(*xs: Expr) -> Expr:
     return functools.reduce(lambda x, y: x.math("hypot", y), xs)
 
@@ -134,6 +146,7 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "rcbrt": _reciprocal_cube_root,
     "sinpi": _sin_pi,
     "cospi": _cos_pi,
+    "digamma": _digamma,
     "erfcx": _scaled_erfc,
     "erfinv": lambda y: _inverse_erf(abs(y), 1 - abs(y)).with_sign_of(y),
     "erfcinv": _inverse_erfc,

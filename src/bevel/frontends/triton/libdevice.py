@@ -58,6 +58,12 @@ def _directed(nearest: Expr, too_low: Expr, too_high: Expr, mode: str) -> Expr:
     return (up | down).choose(_next_toward(nearest, up), nearest)
 
 
+def _residue(x: Expr, y: Expr, quotient: Expr) -> Expr:
+    """With the sign of x - quotient * y, in float32 alone. A small one is scaled, so that it cannot underflow."""
+    scale, is_first = (abs(x) < 2.0**-60).choose(x.like(2.0**64), 1), abs(quotient) < abs(y)
+    return (is_first.choose(quotient, y) * -scale).fma(is_first.choose(y, quotient), x * scale)
+
+
 def _arithmetic(name: str, mode: str, args: list[Expr]) -> Expr | None:
     x = args[0]
     if name == "rcp":
@@ -70,10 +76,11 @@ def _arithmetic(name: str, mode: str, args: list[Expr]) -> Expr | None:
         return nearest
     if x.dtype is not F32:
         return None
-    wide, result = [arg.to(F64) for arg in args], nearest.to(F64)  # products of two float32 are exact in float64
     if name == "div":
-        error = (wide[0] - result * wide[1]) * wide[1].like(1).with_sign_of(wide[1])
-    elif name == "sqrt":
+        error = _residue(x, args[1], nearest) * x.like(1).with_sign_of(args[1])
+        return _directed(nearest, error > 0, error < 0, mode)
+    wide, result = [arg.to(F64) for arg in args], nearest.to(F64)  # products of two float32 are exact in float64
+    if name == "sqrt":
         error = wide[0] - result * result
     elif name == "mul":
         error = wide[0] * wide[1] - result
@@ -109,11 +116,12 @@ def _round_half_away(x: Expr) -> Expr:
 
 def _scale(x: Expr, exponent: Expr) -> Expr:
     """In steps that cannot overflow by themselves, with the step that may round last."""
-    left = exponent.max(-2200).min(2200)
-    result, step = x.to(F64), (left / 969).min(2).max(-2)
-    for part in (left - step * 969, (step / 2) * 969, (step - step / 2) * 969):
-        result = result * ((part + 1023).to(I64) << 52).as_float
-    return result
+    stride, most, fraction_bits = (969, 2200, 52) if x.dtype is F64 else (102, 300, 23)
+    left, one = exponent.max(-most).min(most), x.like(1).bits
+    step = (left / stride).min(2).max(-2)
+    for part in (left - step * stride, (step / 2) * stride, (step - step / 2) * stride):
+        x = x * ((part.to(one.dtype) << fraction_bits) + one).as_float
+    return x
 
 
 def _whole_power(x: Expr, n: Expr) -> Expr:

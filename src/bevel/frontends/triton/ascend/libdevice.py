@@ -70,6 +70,13 @@ def nextafter(arg0: Any, arg1: Any, _semantic: Any = None) -> Any:
     return s.where(s.or_(goes_up, s.less_than(y, x)), moved, s.where(s.equal(x, y), y, s.add(x, y, False)))
 
 
+@widened
+def digamma(arg0: Any, _semantic: Any = None) -> Any:
+    """Ascend C has it, and NVIDIA's libdevice does not. The symbols are those that it would have."""
+    symbols = {(tl.float32,): ("__nv_digammaf", tl.float32), (tl.float64,): ("__nv_digamma", tl.float64)}
+    return tl.core.extern_elementwise("", "", [arg0], symbols, is_pure=True, _semantic=_semantic)
+
+
 finitef, flip, gamma = isfinited, tiles.flip, widened(nvidia.tgamma)
 
 

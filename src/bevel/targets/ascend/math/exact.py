@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
+
+import numpy as np
 
 from bevel.ir.expr import Expr
+from bevel.passes.math import polynomials
 
 ROUNDER = 1.5 * 2.0**23  # adding it rounds to a whole number, which is then in the low bits
 _UP, _DOWN = 2.0**64, 0.25  # scales, for a product whose error would underflow and for one that might overflow
@@ -34,6 +38,60 @@ def two_product(x: Expr, y: Expr) -> tuple[Expr, Expr]:
     product, x_head, y_head = x * y, head(x), head(y)
     x_tail, y_tail = x - x_head, y - y_head
     return product, (x_head * y_head - product) + x_head * y_tail + x_tail * y_head + x_tail * y_tail
+
+
+class Pair(NamedTuple):
+    """A number as the sum of two floats, which hold about 46 bits. `low` is None where it is known to be 0."""
+
+    high: Expr
+    low: Expr | None
+
+    @classmethod
+    def of(cls, like: Expr, number: float) -> Pair:
+        high = float(np.float32(number))
+        return cls(like.like(high), like.like(number - high) if number != high else None)
+
+    @property
+    def both(self) -> tuple[Expr, Expr]:
+        return self.high, self.high.like(0) if self.low is None else self.low
+
+    def plus(self, other: Pair) -> Pair:
+        total, error = two_sum(self.high, other.high)
+        return Pair(total, sum((x.low for x in (self, other) if x.low is not None), error))
+
+    def times(self, factor: Expr) -> Pair:
+        product, error = two_product(self.high, factor)
+        return Pair(product, error if self.low is None else self.low * factor + error)
+
+    def times_pair(self, other: Pair) -> Pair:
+        product, error = self.times(other.high).both
+        return Pair(product, error if other.low is None else self.high * other.low + error)
+
+    def over(self, other: Pair) -> Pair:
+        quotient = self.high / other.high
+        product, error = other.times(quotient).both
+        return Pair(quotient, (self.high - product - error + self.both[1]) / other.high)
+
+
+def long_log2(x: Expr) -> tuple[Expr, Expr]:
+    """As 12 bits and a tail, good to about 31 in all.
+
+    log(m) is 2 atanh(s), with s = (m - 1) / (m + 1). That is split into the atanh of 8 bits of s, whose cube is exact,
+    and the atanh of a small rest.
+    """
+    exponent, mantissa = polynomials.exponent_and_mantissa(x)
+    f = mantissa - 1
+    short = ((f / (f + 2)).bits + (1 << 15) & -(1 << 16)).as_float
+    rest = (f - short * 2 - short * head(f) - short * (f - head(f))) / (f + 2 - f * short)
+    linear, square = short * 3, short * short
+    cube = square * short
+    small = rest * (rest * rest + 3) + cube * square * polynomials.fit(square, "atanh tail")
+    high = head(linear + cube + small)  # of three times the atanh
+    low, factor = linear - high + cube + small, 2 / (3 * math.log(2))
+    factor_head, factor_tail = parts(factor)
+    high, low = high * factor_head, high * factor_tail + low * factor
+    total = head(exponent + high + low)
+    return total, exponent - total + high + low
 
 
 def _sum_rounded_to_odd(x: Expr, y: Expr) -> Expr:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 
 from bevel.ir import ops
@@ -11,8 +12,8 @@ from bevel.ir.expr import Expr
 from bevel.ir.nodes import Const
 from bevel.ir.types import F32, I32, I64
 from bevel.passes.math import formulas, polynomials
-from bevel.targets.ascend.math import trigonometry
-from bevel.targets.ascend.math.exact import ROUNDER, head, parts
+from bevel.targets.ascend.math import bessel, error_functions, gamma, trigonometry
+from bevel.targets.ascend.math.exact import ROUNDER, head, long_log2
 from bevel.targets.ascend.math.integers import ABOVE
 from bevel.targets.ascend.math.words import sign_of
 
@@ -47,31 +48,10 @@ def _log2(x: Expr) -> Expr:
     return ((x > 0) & (x < math.inf)).choose(mantissa.math("log") * (1 / _LN2) + exponent, x.math("log"))
 
 
-def _long_log2(x: Expr) -> tuple[Expr, Expr]:
-    """As 12 bits and a tail, good to about 31 in all.
-
-    log(m) is 2 atanh(s), with s = (m - 1) / (m + 1). That is split into the atanh of 8 bits of s, whose cube is exact,
-    and the atanh of a small rest.
-    """
-    exponent, mantissa = polynomials.exponent_and_mantissa(x)
-    f = mantissa - 1
-    short = ((f / (f + 2)).bits + (1 << 15) & -(1 << 16)).as_float
-    rest = (f - short * 2 - short * head(f) - short * (f - head(f))) / (f + 2 - f * short)
-    linear, square = short * 3, short * short
-    cube = square * short
-    small = rest * (rest * rest + 3) + cube * square * polynomials.fit(square, "atanh tail")
-    high = head(linear + cube + small)  # of three times the atanh
-    low, factor = linear - high + cube + small, 2 / (3 * _LN2)
-    factor_head, factor_tail = parts(factor)
-    high, low = high * factor_head, high * factor_tail + low * factor
-    total = head(exponent + high + low)
-    return total, exponent - total + high + low
-
-
 def _power(x: Expr, y: Expr) -> Expr:
     if isinstance(y.value, Const) and y.value.number in (1, 2, 3):
         return math.prod([x] * int(y.value.number - 1), start=x)
-    (high, low), rough = _long_log2(abs(x)), abs(x).math("log") * y
+    (high, low), rough = long_log2(abs(x)), abs(x).math("log") * y
     size = _exp2(head(y) * high, (y - head(y)) * high + y * low)
     return formulas.power(x, y, (abs(rough) < _FAR_OUT_OF_RANGE).choose(size, rough.math("exp")))
 
@@ -105,6 +85,23 @@ def _fmod(x: Expr, y: Expr) -> Expr:
     return is_defined.choose((abs(x) < abs(y)).choose(x, reduced), math.nan)
 
 
+def _remainder(x: Expr, y: Expr) -> Expr:
+    """To the nearest multiple, or on a tie to the even one."""
+    rest = _fmod(abs(x), abs(y) * 2)
+    is_past_half, once = rest * 2 > abs(y), rest - abs(y)
+    return is_past_half.choose((once * 2 >= abs(y)).choose(once - abs(y), once), rest) * x.like(1).with_sign_of(x)
+
+
+def _norm(is_reciprocal: bool, *xs: Expr) -> Expr:
+    """Scaled by a power of two where squares would leave the range. An infinity outweighs a NaN."""
+    x = xs[0]
+    largest = functools.reduce(lambda a, b: x.apply(ops.MAXIMUM, a, b), map(abs, xs))
+    scale = (largest > 2.0**60).choose(x.like(2.0**-70), (largest < 2.0**-50).choose(x.like(2.0**100), 1))
+    root: Expr = functools.reduce(operator.add, (y * scale * (y * scale) for y in xs)).math("sqrt")
+    is_infinite: Expr = functools.reduce(operator.or_, (abs(y).eq(math.inf) for y in xs))
+    return is_infinite.choose(0, scale / root) if is_reciprocal else is_infinite.choose(math.inf, root / scale)
+
+
 FORMULAS: dict[str, Callable[..., Expr]] = {
     **{name: functools.partial(formula, MATH) for name, formula in formulas.COMPOSED.items()},
     "exp2": _exp2,
@@ -115,6 +112,13 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "logb": _logb,
     "pow": _power,
     **{name: functools.partial(trigonometry.evaluate, name) for name in ("sin", "cos", "tan")},
+    **{name: functools.partial(trigonometry.half_turns, name) for name in ("sinpi", "cospi")},
+    **{name: functools.partial(_norm, name[0] == "r") for name in ("norm3d", "norm4d", "rhypot", "rnorm3d", "rnorm4d")},
+    "rcbrt": lambda x: 1 / formulas.COMPOSED["cbrt"](MATH, x),
+    "remainder": _remainder,
+    **error_functions.FORMULAS,
+    **gamma.FORMULAS,
+    **bessel.FORMULAS,
     "ldexp": MATH.scaled,
     ops.REM.name: _fmod,
     **{name: functools.partial(polynomials.INLINE[name], MATH) for name in ("expm1", "tanh", "erf", "log1p")},

@@ -9,6 +9,7 @@ from fractions import Fraction
 from bevel.ir.expr import Expr
 from bevel.ir.types import F32, I32
 from bevel.passes.math.polynomials import fit
+from bevel.targets.ascend.math import fitting
 from bevel.targets.ascend.math.exact import ROUNDER, head, parts
 
 LARGEST_SMALL_ANGLE = 12_800  # under 2**13 quarter turns
@@ -82,3 +83,15 @@ def evaluate(name: str, x: Expr) -> Expr:
     if name == "cos":
         return (is_even.choose(cosine, sine).bits + (quadrant + 1 >> 1 << 31)).as_float
     return (is_even.choose(sine, cosine).bits + (quadrant >> 1 << 31) + (x.bits & _SIGN)).as_float
+
+
+def half_turns(name: str, x: Expr) -> Expr:
+    """`sinpi` or `cospi`, whose reduction is exact."""
+    turn = x - (x * 0.5).math("rint") * 2
+    rounded = turn * 2 + ROUNDER
+    angle, quadrant = turn - (rounded - ROUNDER) * 0.5, rounded.bits + (name == "cospi")
+    square = angle * angle
+    first, rest = fitting.split_fit(square, lambda s: math.sin(math.pi * s**0.5) * s**-0.5, 0, 1 / 16, 4)
+    cosine = square * fitting.fit(square, lambda s: (math.cos(math.pi * s**0.5) - 1) / s, 0, 1 / 16, 3) + 1
+    result = ((quadrant & 1).eq(0).choose(angle * first + angle * rest, cosine).bits + (quadrant >> 1 << 31)).as_float
+    return result.eq(0).choose(x * 0 if name == "sinpi" else 0, result)

@@ -12,13 +12,11 @@ from bevel.ir.builder import Builder
 from bevel.ir.expr import Expr
 from bevel.ir.nodes import Kernel, Op, Value
 from bevel.ir.rewrite import Rewriter, rewrite
-from bevel.ir.special_functions import SPECIAL
 from bevel.ir.types import F64
 from bevel.passes.programs import loop_over_programs, program_id
 from bevel.passes.runner import Options, compiler_pass
 from bevel.runtime.program import refuse_inline_ptx
 from bevel.targets.ascend.machine import A2, A950
-from bevel.targets.ascend.math.formulas import FORMULAS
 
 
 @compiler_pass("legalise")
@@ -42,9 +40,6 @@ def check_types(kernel: Kernel, options: Options) -> Kernel:
             raise BevelError("unsupported-op", f"the Ascend targets cannot compile `{op.kind}`", op.loc)
         if any(value.dtype is F64 for value in (*op.results, *op.operands)):
             raise BevelError("unsupported-dtype", "an Ascend core has no float64", op.loc, "use float32")
-        if op.kind.name in SPECIAL.keys() - FORMULAS.keys():
-            message = f"an Ascend core has no float64, in which Bevel works out `{op.kind}`"
-            raise BevelError("unsupported-dtype", message, op.loc, "build it from simpler ops")
     return kernel
 
 

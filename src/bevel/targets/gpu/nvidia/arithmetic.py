@@ -13,6 +13,7 @@ from bevel.ir.expr import Expr
 from bevel.ir.folding import unbroadcast
 from bevel.ir.nodes import Effect, Kernel, Op, OpDef, Value, const
 from bevel.ir.rewrite import Rewriter, rewrite
+from bevel.ir.special_functions import SPECIAL, expanded
 from bevel.ir.types import BF16, F8E4M3, F8E5M2, F16, F32, F64, I1, I16, I32, DType
 from bevel.passes.math.expansion import Expander
 from bevel.passes.math.narrow_floats import to_float32_sticky
@@ -94,6 +95,8 @@ class _Expander(Expander):
             return self.b.emit(op.kind, [widened.value], op.attrs, self.named(op))
         if not op.kind.elementwise:
             return super().visit(op)
+        if op.kind is SPECIAL["digamma"]:  # the one that CUDA lacks
+            return [expanded(op.kind.name, [Expr(self.b, self[op.args[0]])]).value]
         if op.kind is ops.CAST:
             lanes = self.cast(op)
             return [self.b(PACK, *(x.value for x in lanes)) if op.result.shape else lanes[0].value]
