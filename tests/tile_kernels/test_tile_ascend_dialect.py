@@ -1,6 +1,7 @@
 """TileLang's Ascend dialect gives NumPy's results on every target, and refuses the rest at the user's line."""
 
 import linecache
+import os
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ import bevel
 import bevel.ascend.language as T
 import bevel.language
 from bevel.driver.targets import target_named
+from bevel.frontends.tile.calling.profiler import do_bench
 from bevel.ir import ops
 from bevel.passes.runner import Options, lower
 from bevel.targets.ascend.cube.placement import place_matmuls
@@ -286,6 +288,18 @@ def test_rows_are_padded_to_whole_blocks(target):
 @pytest.fixture(params=["cpu", "ascend-950"])
 def cpu_or_950(request, monkeypatch):
     monkeypatch.setenv("BEVEL_TARGET", request.param)
+
+
+def test_msprof_gives_the_estimate_of_one_simulated_call(cpu_or_950):
+    kernel, calls = staged_gemm("whole"), []
+    operands = whole_numbers(40, 96), whole_numbers(32, 96)
+    profile = do_bench(lambda: calls.append(kernel(*operands)), backend="msprof_detail", _n_warmup=1, _n_repeat=2)
+    if os.environ["BEVEL_TARGET"] == "cpu":
+        assert (len(calls), profile.aic_total_cycles, profile.aic_mad) == (4, 0, 0)
+    else:
+        assert len(calls) == 1
+        assert profile.aic_total_cycles == pytest.approx(profile.dur_us * 1650, abs=1)
+        assert 0 < profile.aic_mad < profile.aic_mte2 < 1
 
 
 def test_threads_in_vector_functions(cpu_or_950):

@@ -13,6 +13,7 @@ from typing import Any
 from bevel.errors import BevelError
 from bevel.ir import ops
 from bevel.passes.runner import Options, Pass, lower
+from bevel.runtime import estimates
 from bevel.runtime.arguments import Packer
 from bevel.runtime.files import write_output
 from bevel.runtime.program import Launch, Source, Target
@@ -42,6 +43,7 @@ def _prepare(steps: Sequence[Pass], source: Source, names: Sequence[str], option
             estimate = simulate(kernel, (x, y, z), block, storages_of(kernel, packer.slots(block)))
         except ops.AssumptionFailed as failure:
             return failure.assumption
+        estimates.report(estimate.timing)
         launches += [(kernel.name, estimate)] * (len(launches) < _MAX_RECORDED)
         return None
 

@@ -20,7 +20,7 @@ from bevel.frontends.tile.operations.keywords import checked
 from bevel.frontends.tile.operations.options import TensorSupplyType
 from bevel.frontends.tile.values.buffers import Buffer
 from bevel.frontends.tile.values.scalars import Scalar
-from bevel.runtime import tensors
+from bevel.runtime import estimates, tensors
 from bevel.runtime.arguments import is_host_only
 
 _TRIAL_CALLS = 4  # that tell how many fit in a budget
@@ -32,14 +32,25 @@ _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
 }
 
 
+def _share_of(core: str, pipe: str) -> property:
+    return property(lambda self: sum(x.busy.get((core, pipe), 0) for x in self.timings) / (self.cycles_of(core) or 1))
+
+
 @dataclasses.dataclass(frozen=True)
 class Profile:
-    """The time of a call, by the clock. No NPU's counters were read, so each count of cycles and each share is 0."""
+    """The time of a call. Its cycles, and the share of them for which each pipe works, are 0 if not simulated."""
 
     dur_ns: float
-    aic_total_cycles = aiv_total_cycles = 0
-    aic_mad = aic_scalar = aic_mte1 = aic_mte2 = aic_mte3 = aic_fixpipe = 0.0
-    aiv_vec = aiv_scalar = aiv_mte2 = aiv_mte3 = 0.0
+    timings: tuple[estimates.Timing, ...] = ()
+
+    aic_total_cycles = property(lambda self: self.cycles_of("cube"))
+    aiv_total_cycles = property(lambda self: self.cycles_of("vector"))
+    aic_mad, aic_scalar, aic_fixpipe = (_share_of("cube", x) for x in ("M", "S", "FIX"))
+    aic_mte1, aic_mte2, aic_mte3 = (_share_of("cube", x) for x in ("MTE1", "MTE2", "MTE3"))
+    aiv_vec, aiv_scalar, aiv_mte2, aiv_mte3 = (_share_of("vector", x) for x in ("V", "S", "MTE2", "MTE3"))
+
+    def cycles_of(self, core: str) -> int:
+        return round(sum(x.cycles for x in self.timings if any(kind == core for kind, _ in x.busy)))
 
     @property
     def dur_us(self) -> float:
@@ -52,7 +63,7 @@ class Profile:
         return bytes / self.dur_ns
 
     def __add__(self, other: Profile) -> Profile:
-        return Profile(self.dur_ns + other.dur_ns)
+        return Profile(self.dur_ns + other.dur_ns, self.timings + other.timings)
 
 
 @checked("`do_bench`", ["fast_flush", "early_stop_baseline"])
@@ -70,11 +81,15 @@ def do_bench(
 ) -> Any:
     """Milliseconds a call. `warmup` and `rep` are milliseconds to spend, unless numbers of calls are given.
 
-    On a GPU, `cache_size` MiB are written before each call, to flush L2. The backend msprof_detail gives a `Profile`.
+    On a GPU, `cache_size` MiB are written before each call, to flush L2. The backends msprof and msprof_detail ask for an
+    NPU's time, which one simulated call gives, and the latter returns a `Profile`.
     """
-    fn()  # it may compile, and start CUDA
+    with estimates.collected() as timings:
+        fn()  # it may compile, and start CUDA
     torch = sys.modules.get("torch")
-    if torch and uses_gpu() and torch.cuda.is_initialized() and str(device) != "cpu":
+    if timings and backend.startswith("msprof"):
+        times = [sum(x.cycles / x.megahertz for x in timings) / 1e3]
+    elif torch and uses_gpu() and torch.cuda.is_initialized() and str(device) != "cpu":
         with torch.cuda.device(device):
             flushed = torch.empty(cache_size << 20, dtype=torch.uint8, device="cuda")
             timed = functools.partial(_by_events, torch.cuda, flushed.zero_, fn)
@@ -84,7 +99,7 @@ def do_bench(
         _by_clock(fn, warmup, _n_warmup)
         times = _by_clock(fn, rep, _n_repeat)
     if backend == "msprof_detail":
-        return Profile(statistics.fmean(times) * 1e6)
+        return Profile(statistics.fmean(times) * 1e6, tuple(timings))
     if quantiles is None:
         return _SUMMARIES[return_mode](times)
     found = np.quantile(times, quantiles).tolist()

@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from bevel.runtime.estimates import Timing
 from bevel.runtime.insight import Bar, Timeline
 from bevel.targets.ascend.simulator.core import Group, Record
 
@@ -41,6 +42,10 @@ class Estimate(NamedTuple):
         """A pipe, and the share of the time for which it works."""
         pipe, busy = max([("S", self.scalar_cycles), *((x.pipe, x.busy) for x in self.tracks)], key=lambda x: x[1])
         return pipe, min(busy / self.cycles, 1.0) if busy else 1.0
+
+    def timing(self) -> Timing:
+        tracks = sorted(self.tracks, key=lambda track: track.busy)  # of two vector cores, the busier counts
+        return Timing(self.cycles, self.megahertz, {(x.core, x.pipe): x.busy for x in tracks})
 
     def summary(self) -> str:
         pipe, share = self.busiest
