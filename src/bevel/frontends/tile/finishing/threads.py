@@ -23,6 +23,7 @@ from bevel.ir.rewrite import OnDemand, Rewriter, without_dead_code
 from bevel.ir.types import I32, I64, Type
 
 _COLLECTIVE = (ops.COPY_IN, ops.COPY_OUT, ops.GEMM, ops.REDUCE_INTO, ops.SCAN_INTO, ops.PARALLEL)
+TEMPORARY = "temporary"  # a scope: what the IR calls `local`, which until this step means that each thread has its own
 Mask = tuple[Value, ...]
 
 
@@ -156,6 +157,8 @@ class _Expander(Rewriter):
             if op.result not in self.env:
                 self.env[op.result] = self.b.alloc(op.result.dtype, (*op.shape, self.count), "thread")
             return [self.env[op.result]]
+        if op.kind is ops.ALLOC and op.attrs["scope"] == TEMPORARY:
+            return self.copy(op, None, {**op.attrs, "scope": "local"})
         if op.kind in ops.ELEMENT_OPS and op.buffer in self.varying.values:
             if self[op.buffer].shape[-1] != self.count:
                 message = f"`{op.buffer.name}` differs between threads, but is allocated where there are others"

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from bevel.frontends.tile.ascend.lowering.dependences import Nest, Plan
 from bevel.frontends.tile.ascend.lowering.shuffles import cancel_shuffles
 from bevel.frontends.tile.ascend.lowering.tables import Line, Sum, Tables, grid
+from bevel.frontends.tile.finishing.threads import TEMPORARY
 from bevel.frontends.tile.values.registers import LOAD_LANES, PICK, REGISTER_SCOPE, STORE_LANES
 from bevel.ir import ops
 from bevel.ir.nodes import Box, Const, Kernel, Op, Span, Value, box_operands, const, whole_box
@@ -152,7 +153,7 @@ class _Lowering(Rewriter):
     def kept(self, value: Value, nest: Nest) -> Value:
         """A buffer with each lane of each iteration."""
         shape = (*(x.most for x in nest), *value.shape)
-        buffer = self.b.alloc(value.dtype, shape, "fragment")
+        buffer = self.b.alloc(value.dtype, shape, TEMPORARY)
         buffer.name = value.name
         self.parallel(nest, value.shape, lambda x: self.b.put(buffer, x.at[: len(buffer.shape)], x.of(value)))
         return buffer
@@ -160,7 +161,7 @@ class _Lowering(Rewriter):
     def reduce(self, op: Op, nest: Nest) -> None:
         b, (tile,), shape = self.b, op.args, tuple(x.most for x in nest)
         source = self.buffers.get(tile) if self.plan.nests.get(tile.op or op, ()) == nest else None
-        source, totals = source or self.kept(tile, nest), b.alloc(tile.dtype, shape, "fragment")
+        source, totals = source or self.kept(tile, nest), b.alloc(tile.dtype, shape, TEMPORARY)
         b.loc, attrs = op.loc, {**op.attrs, "axis": len(nest), "shape": shape}
         b.emit(ops.REDUCE_INTO, [totals, source], attrs, {"live": box_operands(self.box_of(nest, ()), shape)})
         self.buffers[op.result] = totals

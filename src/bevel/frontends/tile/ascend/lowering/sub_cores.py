@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from bevel.analysis.footprints import values_used, with_nested
 from bevel.errors import BevelError
+from bevel.frontends.tile.finishing.threads import TEMPORARY
 from bevel.ir import ops
 from bevel.ir.nodes import Kernel, Op, OpDef, Region, Value, const
 from bevel.ir.rewrite import Rewriter
@@ -95,5 +96,5 @@ class _Expander(Rewriter):
             raise BevelError("bad-scope", message, op.loc, "keep `sid` out of its operands and its conditions")
         if op.kind is ops.ALLOC:
             attrs = {name: value for name, value in op.attrs.items() if name != CUBE_MEMORY}
-            return self.copy(op, None, attrs | {"scope": "local"} if op.result in self.temporaries else attrs)
+            return self.copy(op, None, attrs | {"scope": TEMPORARY} if op.result in self.temporaries else attrs)
         return [] if op.kind is ops.BARRIER and op.attrs.keys() & {"enters", "waits"} else self.copy(op)
