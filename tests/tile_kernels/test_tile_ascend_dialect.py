@@ -14,6 +14,7 @@ import bevel.ascend.language as T
 import bevel.language
 from bevel.driver.targets import target_named
 from bevel.frontends.tile.calling.profiler import do_bench
+from bevel.frontends.tile.operations.layouts import maker
 from bevel.ir import ops
 from bevel.passes.runner import Options, lower
 from bevel.targets.ascend.cube.placement import place_matmuls
@@ -302,7 +303,7 @@ def test_msprof_gives_the_estimate_of_one_simulated_call(cpu_or_950):
         assert 0 < profile.aic_mad < profile.aic_mte2 < 1
 
 
-def test_threads_in_vector_functions(cpu_or_950):
+def test_threads_in_vector_functions(target):
     @T.prim_func
     def main(A: T.Tensor(64, "int32"), Out: T.Tensor((3, 64), "int32")):
         with T.Kernel(1):
@@ -319,6 +320,43 @@ def test_threads_in_vector_functions(cpu_or_950):
     a, out = whole_numbers(64, dtype=np.int32), np.zeros((3, 64), np.int32)
     bevel.compile(main)(a, out)
     np.testing.assert_array_equal(out, [a[::-1], [a[:32].sum()] * 32 + [0] * 32, [32, 1] + [0] * 62])
+
+
+def test_a_copy_between_a_tensor_and_fractals_moves_bytes(cpu_or_950):
+    @T.prim_func
+    def main(A: T.Tensor((4, 32), "float16"), Packed: T.Tensor((5, 32), "float16"), B: T.Tensor((4, 32), "float16")):
+        with T.Kernel(1):
+            plain, packed = T.alloc_shared((4, 32), "float16"), T.alloc_shared((5, 32), "float16")
+            T.annotate_layout({packed: maker("make_ascend_compact_nz_layout")(packed)})
+            T.copy(Packed, packed)
+            T.copy(packed[:4, :], plain)
+            T.copy(plain, B)
+            T.copy(A, plain)
+            T.copy(plain, packed[:4, :])
+            T.copy(packed, Packed)
+
+    a, packed = whole_numbers(4, 32), whole_numbers(2, 5, 16)
+    before = np.hstack(packed[:, :4])
+    np.testing.assert_array_equal(bevel.compile(main, out_idx=-1)(a, packed.reshape(5, 32)), before)
+    np.testing.assert_array_equal(np.hstack(packed[:, :4]), a)
+
+
+def test_elements_of_views_of_another_width():
+    @T.prim_func
+    def main(A: T.Tensor(4, "float32"), B: T.Tensor(2, "uint64")):
+        with T.Kernel(1):
+            ub = T.alloc_shared(4, "float32")
+            narrow, wide = T.view(ub, dtype="uint8"), T.view(ub, dtype="uint64")
+            narrow[1] = 7
+            T.copy(A, ub)
+            narrow[2] = narrow[7]
+            wide[1] = wide[0] + 1
+            T.copy(wide, B)
+
+    expected = (a := np.float32([1.5, -2.25, 3, 4])).copy().view(np.uint8)
+    expected[2] = expected[7]
+    first = expected.view(np.uint64)[0]
+    np.testing.assert_array_equal(bevel.compile(main, out_idx=-1, target="cpu")(a), [first, first + 1])
 
 
 def test_barriers_between_all_cores(cpu_or_950):
@@ -534,6 +572,17 @@ def merging_into_nothing(A, ub, l1, acc):
 
 def threads_outside_a_function(A, ub, l1, acc):
     ub[0, T.get_thread_binding()] = 0  # bad-scope: `T.get_thread_binding` is for threads
+
+
+def thread_index_kept(A, ub, l1, acc):
+    with T.SimtVF(16):
+        ub[0, (me := T.get_thread_binding())] = 0
+    A[0, me] = 1  # out-of-scope: after the end of its `T.SimtVF`
+
+
+def view_of_fractals(A, ub, l1, acc):
+    T.annotate_layout({ub: maker("make_ascend_nz_layout")(ub)})
+    T.reshape(ub, 256)  # unsupported-op: has a layout and a view
 
 
 def barrier_of_some_cores(A, ub, l1, acc):

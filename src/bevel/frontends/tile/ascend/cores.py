@@ -14,6 +14,7 @@ from bevel.frontends.tile.ascend.lowering.rounds import barriers_in, most_worksp
 from bevel.frontends.tile.ascend.lowering.stages import order_by_stages
 from bevel.frontends.tile.ascend.lowering.sub_cores import SUB_BLOCK_ID, expand_sub_cores
 from bevel.frontends.tile.ascend.origins import Origins
+from bevel.frontends.tile.ascend.tilings import is_fractal
 from bevel.frontends.tile.finishing.probes import Copier
 from bevel.frontends.tile.values.bounds import Interval, Parameter
 from bevel.frontends.tile.values.buffers import GLOBAL, Buffer, Variable
@@ -91,6 +92,21 @@ class Core(Device):
     def transferring(self) -> contextlib.AbstractContextManager[None]:
         """For the ops that may touch the cube's memories. They work in whole blocks, so they are not probed."""
         return temporarily(self, is_transferring=True, is_probing=False)
+
+    def compute(self, value: Value) -> Value:
+        if value.defined_by(THREAD_ID) and value is not self.thread:
+            raise fault("out-of-scope", "a thread's index is used after the end of its `T.SimtVF`")
+        return super().compute(value)
+
+    def note_view(self, storage: Value) -> None:
+        super().note_view(storage)
+        self.viewed.add(storage)
+        self.refuse_two_orders(storage)
+
+    def refuse_two_orders(self, storage: Value) -> None:
+        if storage in self.viewed and storage in self.layouts and is_fractal(self.layouts[storage][1]):
+            message = f"`{storage.name}` has a layout and a view, which would see its elements in different orders"
+            raise fault("unsupported-op", message, "copy it to a buffer that has no layout")
 
     def emit(
         self,

@@ -26,6 +26,7 @@ from bevel.frontends.tile.values.scalars import Scalar, cast, of_index, plain, s
 from bevel.frontends.tile.values.tracing import current, fault, temporarily
 from bevel.ir import ops
 from bevel.ir.nodes import Value
+from bevel.ir.rewrite import reachable
 from bevel.ir.types import I32, I64
 
 _FEW, _MOST_UNROLLED = 4, 64  # iterations
@@ -49,6 +50,7 @@ class Kernel(launches.Kernel):
             kernel = core("`T.Kernel`")
             kernel.store_mode, kernel.pad_bits = alloc_var("int32"), alloc_var("int32")
             kernel[kernel.sid]  # placed here, it is in sight after any branch or loop
+            kernel.mark(threads=1)
             body(ids)
 
         super().run(program)
@@ -122,9 +124,14 @@ def SimtVF(threads: Any = 128, latency: int = 0) -> Iterator[None]:
     trace.bounds.counters.add(thread)
     with _vector_function("SimtVF"), temporarily(kernel, thread=thread, threads=(*extents, 1, 1)[:3]):
         kernel.mark(threads=count)
-        kernel[thread]
-        yield
-        kernel.mark(threads=1)
+        before = set(placed := kernel.visible.maps[0])
+        try:
+            yield
+        finally:
+            kernel.mark(threads=1)
+        for value in placed.keys() - before:
+            if thread in reachable([value], lambda x: x.op.args if x.op and x.op.is_pure else ()):
+                del placed[value]
 
 
 def for_threads(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -115,8 +115,6 @@ def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) ->
     kernel = current().device
     if not isinstance(kernel, Core) or not isinstance(src, Buffer) or src.space == GLOBAL or strides is not None:
         return declarations.view(src, shape, dtype, strides)
-    kernel.viewed.add(src.storage)
-    _refuse_two_orders(kernel, src)
     type, extents = scalars.dtype(src.dtype if dtype is None else dtype), src.shape if shape is None else sizes(shape)
     if {type.ir.bits, src.dtype.ir.bits} == {src.storage.dtype.bits} or src.space != "shared":
         return declarations.view(src, shape, dtype)
@@ -128,6 +126,7 @@ def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) ->
         extents = (*extents[:-1], extents[-1] * src.dtype.bits // type.bits)
     if math.prod(extents) * type.bits != math.prod(src.shape) * src.dtype.bits:
         raise fault("shape-mismatch", f"{src} is not as large as {type}{spelled_shape(extents)}")
+    kernel.note_view(src.storage)
     kind = Buffer if type.bits == src.storage.dtype.bits else Regrouped
     return kind(src.storage, extents, type, contiguous_strides(extents), src.space)
 
@@ -146,11 +145,4 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
             if buffer.storage in kernel.addressed:
                 raise fault("unsupported-op", f"the layout of `{buffer.name}` comes after its first use", "move it up")
             kernel.layouts[buffer.storage] = buffer, layout
-            _refuse_two_orders(kernel, buffer)
-
-
-def _refuse_two_orders(kernel: Core, buffer: Buffer) -> None:
-    _, layout = kernel.layouts.get(buffer.storage, (None, None))
-    if buffer.storage in kernel.viewed and is_fractal(layout):
-        message = f"`{buffer.name}` has a layout and a view, which would see its elements in different orders"
-        raise fault("unsupported-op", message, "copy it to a buffer that has no layout")
+            kernel.refuse_two_orders(buffer.storage)

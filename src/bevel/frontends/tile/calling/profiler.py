@@ -81,8 +81,8 @@ def do_bench(
 ) -> Any:
     """Milliseconds a call. `warmup` and `rep` are milliseconds to spend, unless numbers of calls are given.
 
-    On a GPU, `cache_size` MiB are written before each call, to flush L2. The backends msprof and msprof_detail ask for an
-    NPU's time, which one simulated call gives, and the latter returns a `Profile`.
+    On a GPU, `cache_size` MiB are written before each call, to flush L2. The backends msprof and msprof_detail ask
+    for an NPU's time, which one simulated call gives, and the latter returns a `Profile`.
     """
     with estimates.collected() as timings:
         fn()  # it may compile, and start CUDA

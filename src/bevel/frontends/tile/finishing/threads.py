@@ -39,7 +39,7 @@ class _Divergence:
 
     def __init__(self, kernel: Kernel, thread: Value) -> None:
         self.values, self.ops = {thread}, set[Op]()
-        size = None
+        size, self.has_threads = None, True
         while size != (size := len(self.values) + len(self.ops)):
             self._visit(kernel.body, False)
 
@@ -50,10 +50,12 @@ class _Divergence:
                 message = "the whole block does this together, but here its threads may disagree"
                 hint = "keep the thread's index out of its operands and of the conditions around it"
                 raise BevelError("divergent-collective", message, op.loc, hint)
-            if op.kind is ops.PARALLEL:
+            if op.kind is ops.BARRIER and "threads" in op.attrs:
+                self.has_threads = op.attrs["threads"] > 1
+            elif op.kind is ops.PARALLEL:
                 differs = self._needs_threads(op)
             elif op.kind is not ops.ALLOC and not op.is_pure:
-                differs |= diverged or op.kind in (ops.ATOMIC, ops.FETCH_UPDATE)
+                differs |= diverged or (self.has_threads and op.kind in (ops.ATOMIC, ops.FETCH_UPDATE))
                 differs |= any(not self.values.isdisjoint(inner.yields) for inner in op.regions)
             if differs:
                 self.ops.add(op)
@@ -112,7 +114,7 @@ class _ForThread(OnDemand[Value]):
         if value in owner.aliases:
             return self.memo[owner.aliases[value]]
         if value in owner.waiting:
-            return owner.b.get(owner.waiting[value], [owner.env[owner.thread]])
+            return owner.b.get(owner.of_these_threads(owner.waiting[value]), [owner.env[owner.thread]])
         assert value.op is not None
         return owner.b.emit(value.op.kind, [self.memo[arg] for arg in value.op.args], value.op.attrs)[0]
 
@@ -160,9 +162,7 @@ class _Expander(Rewriter):
         if op.kind is ops.ALLOC and op.attrs["scope"] == TEMPORARY:
             return self.copy(op, None, {**op.attrs, "scope": "local"})
         if op.kind in ops.ELEMENT_OPS and op.buffer in self.varying.values:
-            if self[op.buffer].shape[-1] != self.count:
-                message = f"`{op.buffer.name}` differs between threads, but is allocated where there are others"
-                raise BevelError("bad-scope", message, op.loc, "allocate it beside its uses, or use a shared buffer")
+            self.of_these_threads(self[op.buffer])
             if len(op.indices) == len(op.buffer.shape):
                 return self.copy(op, [*op.args, self.thread])
             flat = Expr(self.f, op.args[-1]).to(I64) * self.count + Expr(self.f, self.thread).to(I64)
@@ -173,6 +173,12 @@ class _Expander(Rewriter):
         results = self.copy(op)
         self.is_in_a_loop = was
         return results
+
+    def of_these_threads(self, buffer: Value) -> Value:
+        if buffer.shape[-1] != self.count:
+            message = f"`{buffer.name or 'a value'}` differs between threads, and is used where there are other threads"
+            raise BevelError("bad-scope", message, self.b.loc, "keep it in a shared buffer")
+        return buffer
 
     def each_thread(self, run: Sequence[Op], kept: dict[Value, Value], mask: Mask) -> None:
         """One parallel loop, after which each value of `kept` is in its buffer."""

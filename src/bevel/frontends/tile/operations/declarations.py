@@ -222,7 +222,7 @@ def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) ->
         raise fault("unsupported-op", "a view of an on-chip buffer keeps the width and the order of its elements", hint)
     if src.is_grown:
         raise fault("out-of-bounds", f"{src} is written past its shape, so it has no view", "declare it larger")
-    device().unused_fragments.pop(src.storage, None)
+    device().note_view(src.storage)
     return replace(src, shape=new.shape, dtype=new.dtype, strides=new.strides)
 
 

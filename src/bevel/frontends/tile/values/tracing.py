@@ -198,6 +198,9 @@ class Device(OnDemand[Value]):
             placed.name = value.name
         return placed
 
+    def note_view(self, storage: Value) -> None:
+        self.unused_fragments.pop(storage, None)
+
     def define(self, *values: Value) -> None:
         self.visible.update(zip(values, values))
 

@@ -5,6 +5,7 @@ A loop whose iterations do not depend on each other becomes one more axis of tho
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 from bevel.frontends.tile.ascend.lowering.dependences import Nest, Plan
@@ -30,6 +31,12 @@ def lower_registers(kernel: Kernel) -> Kernel:
     return _Lowering(kernel).run()
 
 
+def _rows(nest: Nest) -> Shape:
+    """One axis for all the loops, unless one may end early. The targets reduce matrices best."""
+    extents = tuple(x.most for x in nest)
+    return (math.prod(extents),) if nest and all(isinstance(x.loop.stop, Const) for x in nest) else extents
+
+
 class _Iteration:
     """The body of one parallel loop. Its last index is the lane, or counts through the lanes of the last loop."""
 
@@ -45,6 +52,13 @@ class _Iteration:
     def of(self, value: Value, lane: Value | None = None) -> Value:
         lane = self.at[-1] if lane is None else lane
         return self.lanes.setdefault(lane, _Lane(self, lane))[value]
+
+    def place(self, value: Value, nest: Nest, lane: Value) -> list[Value]:
+        """In the buffer that keeps it."""
+        outer = list(self.at[: len(nest)])
+        if len(_rows(nest)) < len(nest):
+            outer = [Line(0, row_major_strides(tuple(x.most for x in nest))).at(self.b, outer)]
+        return outer + [lane] * len(value.shape)
 
     def subscripts(self, buffer: Value, index: Value) -> list[Value]:
         """One for each axis if those are linear, since the targets then see rows."""
@@ -82,8 +96,7 @@ class _Lane(OnDemand[Value]):
         b, args = owner.b, [self.memo[x] for x in self.inputs(value)]
         b.loc = op.loc
         if value in owner.buffers:
-            outer = iteration.at[: len(owner.plan.nests.get(op, ()))]
-            return b.get(owner.buffers[value], [*outer, *[self.lane] * len(value.shape)])
+            return b.get(owner.buffers[value], iteration.place(value, owner.plan.nests.get(op, ()), self.lane))
         if op.kind is ops.IOTA or op.kind is ops.BROADCAST:
             return args[0] if args else self.lane
         if op.kind is PICK:
@@ -152,16 +165,16 @@ class _Lowering(Rewriter):
 
     def kept(self, value: Value, nest: Nest) -> Value:
         """A buffer with each lane of each iteration."""
-        shape = (*(x.most for x in nest), *value.shape)
-        buffer = self.b.alloc(value.dtype, shape, TEMPORARY)
+        buffer = self.b.alloc(value.dtype, (*_rows(nest), *value.shape), TEMPORARY)
         buffer.name = value.name
-        self.parallel(nest, value.shape, lambda x: self.b.put(buffer, x.at[: len(buffer.shape)], x.of(value)))
+        self.parallel(nest, value.shape, lambda x: self.b.put(buffer, x.place(value, nest, x.at[-1]), x.of(value)))
         return buffer
 
     def reduce(self, op: Op, nest: Nest) -> None:
-        b, (tile,), shape = self.b, op.args, tuple(x.most for x in nest)
+        b, (tile,), shape = self.b, op.args, _rows(nest)
         source = self.buffers.get(tile) if self.plan.nests.get(tile.op or op, ()) == nest else None
         source, totals = source or self.kept(tile, nest), b.alloc(tile.dtype, shape, TEMPORARY)
-        b.loc, attrs = op.loc, {**op.attrs, "axis": len(nest), "shape": shape}
-        b.emit(ops.REDUCE_INTO, [totals, source], attrs, {"live": box_operands(self.box_of(nest, ()), shape)})
+        b.loc, attrs = op.loc, {**op.attrs, "axis": len(shape), "shape": shape}
+        live = box_operands(self.box_of(nest, ()), shape) if len(shape) == len(nest) else ()
+        b.emit(ops.REDUCE_INTO, [totals, source], attrs, {"live": live})
         self.buffers[op.result] = totals
