@@ -17,12 +17,8 @@ from pathlib import Path
 from run import HERE, Record, cause_of
 
 
-def job(path: Path, *args: str, is_test: bool = True, folders: tuple = (), packages: dict | None = None) -> Record:
-    where = {
-        "folders": list(map(str, folders or [path.parent])),
-        "packages": {k: str(v) for k, v in (packages or {}).items()},
-    }
-    return {"case": path.stem, "path": str(path), "args": args, "is_test": is_test, **where}
+def job(path: Path, *args: str, is_test: bool = True) -> Record:
+    return {"case": path.stem, "path": str(path), "args": args, "is_test": is_test}
 
 
 def triton_ascend_tests(root: Path) -> Iterator[Record]:
@@ -36,9 +32,8 @@ def triton_ascend_tutorials(root: Path) -> Iterator[Record]:
 
 
 def vllm_ascend(root: Path) -> Iterator[Record]:
-    packages = {name: root / name.replace(".", "/") for name in ("vllm_ascend", "vllm_ascend.ops")}
     for path in sorted(root.glob("tests/e2e/**/triton/test_*.py")):
-        yield job(path, "--noconftest", folders=(root,), packages=packages)
+        yield job(path, f"--confcutdir={path.parents[2]}")  # the fixtures further up start whole models
 
 
 def sgl_kernel_npu(root: Path) -> Iterator[Record]:
@@ -47,12 +42,9 @@ def sgl_kernel_npu(root: Path) -> Iterator[Record]:
     modules = (path.relative_to(home.parent) for path in home.rglob("*.py") if "triton.jit" in path.read_text())
     names = [".".join(path.with_suffix("").parts) for path in modules]
     for path in sorted(root.glob("tests/python/sgl_kernel_npu/test_*.py")):
-        if any(f"from {name} import" in (text := path.read_text()) for name in names):
-            yield job(
-                path,
-                is_test=("def test_" in text and "__main__" not in text) or "pytest" in text,
-                packages={home.name: home},
-            )
+        text = path.read_text()
+        if any(f"from {name} import" in text for name in names):
+            yield job(path, is_test="__main__" not in text or "pytest" in text)
 
 
 # For each suite: the project, the target, and what gives its jobs.
@@ -64,11 +56,12 @@ SUITES = {
 }
 
 
-def run_suite(jobs: list[Record], target: str, arguments: argparse.Namespace) -> list[Record]:
+def run_suite(project: str, jobs: list[Record], target: str, arguments: argparse.Namespace) -> list[Record]:
     with tempfile.TemporaryDirectory() as folder:
         plan, log, outputs = Path(folder, "plan"), Path(folder, "log"), arguments.outputs or Path(folder)
         outputs.mkdir(parents=True, exist_ok=True)
         settings = {"position": None if arguments.all_cases else arguments.case, "seconds": arguments.seconds}
+        settings |= {"project": project, "root": str(getattr(arguments, project).resolve())}
         plan.write_text(json.dumps({"jobs": jobs, "log": str(log), "outputs": str(outputs.absolute()), **settings}))
         worker = [sys.executable, "-m", "bevel", "run", "--target", target, str(HERE / "ascend_worker.py"), str(plan)]
         subprocess.run(worker, stdout=sys.stderr, check=True)
@@ -91,7 +84,7 @@ def main() -> int:
         project, target, jobs_in = SUITES[suite]
         found = list(jobs_in(getattr(arguments, project).resolve())) or sys.exit(f"that is no checkout of {project}")
         jobs = [job for job in found if any(fnmatch(job["case"], pattern) for pattern in arguments.only.split(","))]
-        outcomes = run_suite(jobs, target := arguments.target or target, arguments) if jobs else []
+        outcomes = run_suite(project, jobs, target := arguments.target or target, arguments) if jobs else []
         file, counts = HERE / "explanations" / f"{suite}.toml", Counter(outcome["status"] for outcome in outcomes)
         explanations = tomllib.loads(file.read_text()) if file.exists() else {}
         rows.append(

@@ -4,7 +4,7 @@ Its one argument is a JSON file of jobs and settings. It adds a line for each jo
 """
 
 import contextlib
-import importlib.util
+import importlib
 import json
 import os
 import runpy
@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 import traceback
+import types
 from collections import defaultdict
 from pathlib import Path
 
@@ -49,17 +50,29 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-def without_init(package: str, folder: str) -> None:
-    """Its `__init__.py` loads a library that only the vendor's toolkit can build."""
-    spec = importlib.machinery.ModuleSpec(package, None, is_package=True)
-    spec.submodule_search_locations = [folder]
-    sys.modules[package] = importlib.util.module_from_spec(spec)
+def set_up_vllm_ascend(root: Path, folder: Path) -> None:
+    """What its `setup.py` would do, short of building its C++."""
+    (folder / "_build_info.py").write_text("__device_type__ = 'A2'\n")
+    sys.path.insert(0, str(root))
+    importlib.import_module("torch_npu")
+    importlib.import_module("vllm_ascend").__path__.append(str(folder))
+    platform = importlib.import_module("vllm_ascend.platform").NPUPlatform
+    importlib.import_module("vllm.platforms").current_platform.__class__ = platform
+    importlib.import_module("vllm_ascend.ops")
+
+
+def set_up_sgl_kernel_npu(root: Path, folder: Path) -> None:
+    """Its `__init__.py` imports `torch_npu`, and then loads its C++."""
+    importlib.import_module("torch_npu")
+    package = sys.modules["sgl_kernel_npu"] = types.ModuleType("sgl_kernel_npu")
+    package.__path__ = [str(root / "python/sgl_kernel_npu/sgl_kernel_npu")]
+
+
+SET_UP = {"vllm-ascend": set_up_vllm_ascend, "sgl-kernel-npu": set_up_sgl_kernel_npu}
 
 
 def run(job: dict, position: int | None) -> tuple[str, str]:
-    sys.path[:0] = job["folders"]
-    for package, folder in job["packages"].items():
-        without_init(package, folder)
+    sys.path.insert(0, os.path.dirname(job["path"]))
     if job["is_test"]:
         plugin = OneCaseOfEach(position)
         code = pytest.main(
@@ -103,6 +116,8 @@ def run_apart(job: dict, plan: dict) -> dict:
 if __name__ == "__main__":
     plan = json.loads(Path(sys.argv[1]).read_text())
     targets.target_named(settings.current().target)
+    if set_up := SET_UP.get(plan["project"]):
+        set_up(Path(plan["root"]), Path(sys.argv[1]).parent)
     for job in plan["jobs"]:
         outcome = run_apart(job, plan)
         print(outcome["case"], outcome["status"], f"{outcome['cpu_seconds']:.1f} s", outcome["detail"], flush=True)

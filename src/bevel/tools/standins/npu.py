@@ -6,6 +6,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -20,6 +21,12 @@ _LANGUAGE = "bevel.frontends.pypto.language"
 
 def _do_nothing(*args: object, **kwargs: object) -> None:
     """It sets up the vendor's runtime, or chooses how its operators are compiled."""
+
+
+def _is_available() -> bool:
+    """An installed library that looks for an NPU first would leave its Triton kernels for the vendor's operators."""
+    is_library = not {"site-packages", "dist-packages"}.isdisjoint(Path(sys._getframe(1).f_code.co_filename).parts)
+    return MODE.uses_npu or not is_library
 
 
 def add_device() -> None:
@@ -41,7 +48,7 @@ def add_device() -> None:
     casting = ("autocast", "custom_fwd", "custom_bwd")
     vars(npu).update(
         __getattr__=forward,
-        is_available=lambda: MODE.uses_npu or MODE.is_for_ascend,  # a GPU's library may look first
+        is_available=_is_available,
         get_device_name=lambda device=None: MODE.chip_name,
         get_device_properties=properties,
         get_soc_version=lambda: 260 if MODE.is_950 else 220,
@@ -53,6 +60,7 @@ def add_device() -> None:
         config=SimpleNamespace(allow_internal_format=False),
         matmul=SimpleNamespace(allow_hf32=False),
         conv=SimpleNamespace(allow_hf32=False),
+        ExternalEvent=torch.cuda.Event,
         NPUGraph=torch.cuda.CUDAGraph,
     )
     torch.Tensor.npu = torch.nn.Module.npu = to_npu
@@ -74,7 +82,14 @@ def _torch_npu() -> dict[str, Any]:
     use_npu()
     profiler = importlib.import_module("bevel.tools.standins.npu_profiler")
     sys.modules.update({"torch_npu.npu": torch.npu, "torch_npu.profiler": profiler})
-    return {**npu_operators.MEMBERS, "npu": torch.npu, "profiler": profiler, "__getattr__": lacking("torch_npu")}
+    private = SimpleNamespace(_NPUTaskGroupHandle=object)  # libraries name it in annotations, though only graphs use it
+    return {
+        **npu_operators.MEMBERS,
+        "_C": private,
+        "npu": torch.npu,
+        "profiler": profiler,
+        "__getattr__": lacking("torch_npu"),
+    }
 
 
 def _empty(name: str) -> Callable[[], dict[str, Any]]:

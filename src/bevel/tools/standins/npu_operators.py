@@ -9,6 +9,7 @@ import torch
 from bevel.errors import BevelError, calling_line
 
 _HIFLOAT8 = "torch_npu.hifloat8"
+_TYPES = {"hifloat8": _HIFLOAT8, "float4_e2m1fn_x2": torch.float4_e2m1fn_x2, "float8_e8m0fnu": torch.float8_e8m0fnu}
 
 
 def _expect_defaults(operator: str, **given: object) -> None:
@@ -93,4 +94,4 @@ def npu_fusion_attention(
     return (out.transpose(1, input_layout.index("N")).to(query.dtype),)
 
 
-MEMBERS = {name: x for name, x in globals().items() if name.startswith("npu_")} | {"hifloat8": _HIFLOAT8}
+MEMBERS = {name: x for name, x in globals().items() if name.startswith("npu_")} | _TYPES

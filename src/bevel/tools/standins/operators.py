@@ -1,4 +1,4 @@
-"""Operators written in Python through `torch.library`. A kernel registered for CUDA gets the marked tensors."""
+"""Operators written in Python through `torch.library`. A kernel registered for the device gets the marked tensors."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from bevel.tools.standins.tensors import StandInMode
 
 Kernel = Callable[..., Any]
 
-_MAY_MEET_A_GPU = ("CUDA", "AutocastCUDA", "", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
+_DEVICES = "CUDA", "PrivateUse1"  # the second is the NPU's
+_MAY_MEET_A_GPU = (*_DEVICES, "AutocastCUDA", "", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
 
 
 def _watched(kernel: Kernel) -> Kernel:
@@ -58,7 +59,7 @@ def _register(original: Kernel, library: Any, op_name: Any, fn: Kernel, dispatch
         original(library, op_name, fn, dispatch_key, **options)
         return
     original(library, op_name, _watched(fn), dispatch_key, **options)
-    if key == "CUDA":
+    if key in _DEVICES:
         name = op_name if isinstance(op_name, str) else op_name.name()
         _route(library, name.rpartition("::")[2], _watched(fn), options.get("with_keyset", False))
 

@@ -27,13 +27,18 @@ def plain(value: Any) -> Any:
     return tuple(map(plain, value)) if isinstance(value, tl.tuple | tuple | list) else value
 
 
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    found = plain(value)
+    return found if isinstance(found, tuple) else (found,)
+
+
 def tile_type(dtype: Any, shape: Sequence[int]) -> Any:
     return tl.block_type(dtype, list(shape)) if len(shape) else dtype
 
 
 def integers(semantic: Any, values: Any, dtype: Any = tl.int32) -> list[Any]:
     """One scalar for each axis."""
-    found = [semantic.to_tensor(value) for value in plain(values)]
+    found = [semantic.to_tensor(value) for value in as_tuple(values)]
     if not all(x.dtype.is_int() and x.type.numel == 1 if x.type.is_block() else x.dtype.is_int() for x in found):
         raise refusal("an offset, an extent or a stride must be one integer", name="bad-argument")
     return [semantic.cast(emit(semantic, "item", [x], x.dtype) if x.type.is_block() else x, dtype) for x in found]

@@ -6,11 +6,11 @@ from typing import Any
 
 import triton.language as tl
 
-from bevel.frontends.triton.ascend.calls import builtin, emit, expect, integers, plain, tile_type
+from bevel.frontends.triton.ascend.calls import as_tuple, builtin, emit, expect, integers, plain, tile_type
 
 
 def _window(semantic: Any, whole: Any, offsets: Any, sizes: Any, strides: Any) -> tuple[list[Any], Any, Any]:
-    extents, sizes, strides = plain(whole.shape), plain(sizes), plain(strides)
+    extents, offsets, sizes, strides = map(as_tuple, (whole.shape, offsets, sizes, strides))
     expect(0 < len(extents) == len(offsets) == len(sizes) == len(strides), "give one number for each axis of the tile")
     expect(all(type(x) is int for x in sizes + strides), "the sizes and the strides of a slice must be constants")
     expect(min(sizes) > 0 <= min(strides), "a size must be positive, and a stride may not be negative")
@@ -34,7 +34,7 @@ def insert_slice(ful: Any, sub: Any, offsets: Any, sizes: Any, strides: Any, _se
 
 @builtin
 def get_element(src: Any, indice: Any, _semantic: Any = None) -> Any:
-    ones = (1,) * len(indice)
+    ones = (1,) * len(as_tuple(indice))
     offsets, _, strides = _window(_semantic, src, indice, ones, ones)
     return emit(_semantic, "slice", [src, *offsets], src.dtype, strides=strides)
 

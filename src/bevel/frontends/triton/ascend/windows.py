@@ -9,7 +9,7 @@ from typing import Any
 
 import triton.language as tl
 
-from bevel.frontends.triton.ascend.calls import builtin, emit, expect, integers, plain, tile_type
+from bevel.frontends.triton.ascend.calls import as_tuple, builtin, emit, expect, integers, plain, tile_type
 from bevel.frontends.triton.ascend.records import Record
 
 
@@ -149,7 +149,7 @@ class BlockPointer(Record):
         _access(_semantic, self.fields[0], self.constants, self.axes, self._checked(boundary_check), value=value)
 
     def _checked(self, axes: Any) -> Sequence[int]:
-        checked: Sequence[int] = [plain(axes)] if isinstance(plain(axes), int) else plain(axes) or ()
+        checked = () if plain(axes) is None else as_tuple(axes)
         expect(set(checked) <= set(range(len(self.constants))), "`boundary_check` names an axis that the block lacks")
         return checked
 
@@ -158,7 +158,7 @@ class BlockPointer(Record):
 def make_block_ptr(
     base: Any, shape: Any, strides: Any, offsets: Any, block_shape: Any, order: Any, _semantic: Any = None
 ) -> BlockPointer:
-    lists = [x if isinstance(x, tuple) else (x,) for x in map(plain, (strides, offsets, shape, block_shape, order))]
+    lists = list(map(as_tuple, (strides, offsets, shape, block_shape, order)))
     expect(len(set(map(len, lists))) == 1, "the shape, strides, offsets, block and order must be of one length")
     expect(all(type(extent) is int for extent in lists[3]), "the block's shape must be constants")
     return BlockPointer([base, *(x for each in lists[:3] for x in integers(_semantic, each, tl.int64))], lists[3])
