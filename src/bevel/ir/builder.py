@@ -12,7 +12,7 @@ from typing import Any
 
 from bevel.errors import Location
 from bevel.ir import limits, ops
-from bevel.ir.folding import fold
+from bevel.ir.folding import HAVE_RULES, fold
 from bevel.ir.nodes import NOTHING, TRUE, Box, Const, Op, OpDef, Region, Value, box_operands, const
 from bevel.ir.types import I1, I32, I64, DType, Shape, Type
 
@@ -47,7 +47,7 @@ class Builder:
         types: Sequence[Type] | None = None,
     ) -> tuple[Value, ...]:
         op = Op(kind, args, attrs, named, regions, self.loc, types)
-        if self.optimise and (simpler := fold(self, op)) is not None:
+        if self.optimise and (kind.elementwise or kind in HAVE_RULES) and (simpler := fold(self, op)) is not None:
             return simpler
         scopes, homes = self._scopes, self._home
         home = scopes[-1]
@@ -57,11 +57,11 @@ class Builder:
                 key += (frozenset(attrs.items()), *op.named.items())
             defined = 0
             for value in op.operands:
-                if value in homes and homes[value].depth > defined:
-                    defined = homes[value].depth
+                if (own := homes.get(value)) is not None and own.depth > defined:
+                    defined = own.depth
             for scope in scopes[defined:]:
-                if key in scope.known:
-                    return scope.known[key]
+                if (found := scope.known.get(key)) is not None:
+                    return found
             home = scopes[defined if defined > home.floor else home.floor]
             home.known[key] = op.results
         self.check(op)

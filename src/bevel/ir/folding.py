@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Rule = Callable[["Builder", Op], Value | None]
 _RULES: dict[OpDef, Rule] = {}
+HAVE_RULES = set(ops.ACCESSES)  # besides the elementwise ops
 
 
 def fold(b: Builder, op: Op) -> tuple[Value, ...] | None:
@@ -83,6 +84,7 @@ def _fold_access(b: Builder, op: Op) -> tuple[Value, ...] | None:
 def _rule(*kinds: OpDef) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         _RULES.update(dict.fromkeys(kinds, rule))
+        HAVE_RULES.update(kinds)
         return rule
 
     return register

@@ -72,7 +72,7 @@ class Const(Value):
 
 
 def const(number: float, dtype: DType = I32) -> Const:
-    if dtype.is_float:
+    if dtype.kind == "float":
         return Const.from_array(dtype, numerics.from_number(number, dtype))
     return Const.from_bits(dtype, int(number) & (1 << dtype.bits) - 1)
 
@@ -94,6 +94,7 @@ class Span(NamedTuple):
 Box = tuple[Span, ...]
 
 
+@functools.lru_cache(1024)
 def whole_box(shape: Shape) -> Box:
     return tuple(Span(const(0), const(extent)) for extent in shape)
 
@@ -157,6 +158,18 @@ class OpDef:
     def positions(self) -> dict[str, int | slice]:
         return {x.lstrip("*"): slice(k, None) if "*" in x else k for k, x in enumerate(self.operands.split())}
 
+    @functools.cached_property
+    def is_lasting(self) -> bool:
+        return bool(self.effect & (Effect.WRITES | Effect.ORDERS))
+
+    @functools.cached_property
+    def takes_buffers(self) -> bool:
+        return bool(self.effect & (Effect.READS_BUFFER | Effect.WRITES_BUFFER))
+
+    @functools.cached_property
+    def writes_buffers(self) -> bool:
+        return Effect.WRITES_BUFFER in self.effect
+
     def __repr__(self) -> str:
         return self.name
 
@@ -198,9 +211,9 @@ class Op:
         self.named: Mapping[str, tuple[Value, ...]] = NOTHING
         if named:
             self.named = {name: tuple(values) for name, values in sorted(named.items()) if values}
-            self.operands += tuple(value for values in self.named.values() for value in values)
+            self.operands = sum(self.named.values(), self.args)
         self.is_pure = kind.effect is _NO_EFFECT and not regions
-        self.results = tuple([Value(type) for type in (kind.infer(self) if types is None else types)])
+        self.results = tuple(map(Value, kind.infer(self) if types is None else types))
         for result in self.results:
             result.op = self
         for region in regions:
@@ -256,7 +269,7 @@ class Op:
     @property
     def effect(self) -> Effect:
         """The op's own effect and those of everything inside it."""
-        effect = Effect(0) if "inert" in self.attrs else self.kind.effect
+        effect = _NO_EFFECT if "inert" in self.attrs else self.kind.effect
         if self.attrs.get("volatile"):
             effect |= Effect.ORDERS
         for region in self.regions:
@@ -272,10 +285,7 @@ class Region:
 
     def __init__(self, params: Sequence[Value], ops: Sequence[Op], yields: Sequence[Value] = ()) -> None:
         self.params, self.ops, self.yields = tuple(params), tuple(ops), tuple(yields)
-        self.effect = _NO_EFFECT
-        for op in ops:
-            if not op.is_pure:
-                self.effect |= op.effect
+        self.effect = functools.reduce(Effect.__or__, {op.effect for op in ops if not op.is_pure}, _NO_EFFECT)
 
     def walk(self) -> Iterator[Op]:
         """Every op inside, each before the ops in its regions."""

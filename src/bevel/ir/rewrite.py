@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -10,9 +11,10 @@ from typing import Any, Generic, TypeVar
 from bevel.errors import internal_error
 from bevel.ir import ops
 from bevel.ir.builder import Builder
-from bevel.ir.nodes import Box, Const, Effect, Kernel, Op, Region, Span, Value
+from bevel.ir.nodes import NOTHING, Box, Const, Kernel, Op, Region, Span, Value
 
 T = TypeVar("T")
+_TYPE = operator.attrgetter("type")
 
 
 class OnDemand(Generic[T]):
@@ -109,7 +111,7 @@ class Rewriter:
         return _Placer(self.b, self.env, self._placed if self.maps_once else {})[value]
 
     def each(self, values: Iterable[Value]) -> list[Value]:
-        return [self[value] for value in values]
+        return list(map(self.__getitem__, values))
 
     def named(self, op: Op) -> dict[str, list[Value]]:
         return {name: self.each(values) for name, values in op.named.items()}
@@ -129,15 +131,24 @@ class Rewriter:
         **named: Sequence[Value],
     ) -> Sequence[Value]:
         """Copy `op`, with any parts that are given in place of its own. Those are old or floating values too."""
+        if args is None and attrs is None and not (named or op.regions):  # most ops, so it is worth a path
+            return self._copy_plain(op)
         new_args = self.each(op.args if args is None else args)
         if op.kind is ops.IF:
             return self.b.branch(new_args[0], *(lambda arm=arm: self.inline(arm, ()) for arm in op.regions))
-        if args is None and attrs is None and not (named or op.named or op.regions):  # most ops, so it is worth a path
-            is_alike = [x.type for x in new_args] == [x.type for x in op.args]
-            return self.b.emit(op.kind, new_args, op.attrs, types=[x.type for x in op.results] if is_alike else None)
         new_named = {name: self.each(values) for name, values in {**op.named, **named}.items()}
         regions = [self.region(region, is_loop=not op.kind.is_concurrent) for region in op.regions]
         return self.b.emit(op.kind, new_args, op.attrs if attrs is None else attrs, new_named, regions)
+
+    def _copy_plain(self, op: Op) -> Sequence[Value]:
+        """Operands of the same types need not meet the type rule again."""
+        new = tuple(map(self.__getitem__, op.operands))
+        types = list(map(_TYPE, op.results)) if list(map(_TYPE, new)) == list(map(_TYPE, op.operands)) else None
+        if not op.named:
+            return self.b.emit(op.kind, new, op.attrs, NOTHING, (), types)
+        rest = iter(new[len(op.args) :])
+        named = {name: tuple(itertools.islice(rest, len(values))) for name, values in op.named.items()}
+        return self.b.emit(op.kind, new[: len(op.args)], op.attrs, named, (), types)
 
     def region(self, region: Region, is_loop: bool = True) -> Region:
         params = [Value(param.type, param.name) for param in region.params]
@@ -152,7 +163,8 @@ class Rewriter:
     def visit_all(self, sequence: Iterable[Op]) -> None:
         for op in sequence:
             self.b.loc = op.loc
-            for old, new in zip(op.results, self.visit(op)):
+            made = self.visit(op)
+            for old, new in zip(op.results, made) if op.results else ():
                 self.env[old] = new
                 if old.name and new.name is None and new.op is not None:
                     new.name = old.name
@@ -204,48 +216,45 @@ def flows_into(value: Value) -> Sequence[Value] | None:
     return None if op.kind is ops.FOR else [op.regions[0].yields[1 + passed.index(value)]]
 
 
-_LASTING = Effect.WRITES | Effect.ORDERS
-
-
 def _live(top: Region) -> set[Op | Value]:
     """The ops and values that some lasting effect depends on. A write to a buffer is live if the buffer is."""
     parent: dict[Op, Op] = {}
     writers: dict[Value, list[Op]] = {}
-    work: list[Op | Value] = [*top.yields]
+    live: set[Op | Value] = set()
+    values, kept = list(top.yields), list[Op]()
     for op in top.walk():
         if op.is_pure:
             continue
         for region in op.regions:
             parent.update(dict.fromkeys(region.ops, op))
-        if op.kind.effect & _LASTING or "volatile" in op.attrs:
-            work.append(op)
-        for buffer in ops.buffers_written(op):
+        if op.kind.is_lasting or "volatile" in op.attrs:
+            kept.append(op)
+        for buffer in ops.buffers_written(op) if op.kind.writes_buffers else ():
             writers.setdefault(buffer, []).append(op)
-    live: set[Op | Value] = set()
-    while work:
-        if (item := work.pop()) in live:
-            continue
-        live.add(item)
-        if isinstance(item, Op):
-            if item in parent:
-                work.append(parent[item])
-            if item.kind is ops.WHILE:
-                work.append(item.regions[0].yields[0])
-            elif item.kind is ops.FOR:
-                work += item.bounds
+    while values or kept:
+        while kept:
+            if (op := kept.pop()) in live:
+                continue
+            live.add(op)
+            if op in parent and parent[op] not in live:
+                kept.append(parent[op])
+            if not op.regions:
+                values += op.operands
+            elif op.kind is ops.WHILE:
+                values.append(op.regions[0].yields[0])
+            elif op.kind is ops.FOR:
+                values += op.bounds
             else:
-                work += item.operands
-                work += [y for region in item.regions if item.kind is not ops.IF for y in region.yields]
-        elif (definition := item.op or item.owner) is None:
-            continue
-        elif definition.is_pure:
-            live.add(definition)
-            work += definition.operands
-            if definition in parent:
-                work.append(parent[definition])
-        else:
-            work.append(definition)
-            work += flows_into(item) or writers.get(item, ())
+                values += op.operands
+                values += [y for region in op.regions if op.kind is not ops.IF for y in region.yields]
+        fresh, values = set(values) - live, []
+        live |= fresh
+        for value in fresh:
+            if (definition := value.op or value.owner) is not None:
+                kept.append(definition)
+                if not definition.is_pure:
+                    values += (carried := flows_into(value) if definition.regions else None) or ()
+                    kept += () if carried else writers.get(value, ())
     return live
 
 

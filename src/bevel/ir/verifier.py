@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 from bevel.errors import Location, internal_error
 from bevel.ir.levels import Level
-from bevel.ir.nodes import Const, Effect, Kernel, Op, OpDef, Region, Value
+from bevel.ir.nodes import Const, Kernel, Op, OpDef, Region, Value
 from bevel.ir.ops.rules import ANNOTATIONS, expect, expect_box
 
 # What a type rule raises when it meets operands or attributes that it cannot take.
 MISUSE = (TypeError, KeyError, IndexError, ValueError, AttributeError)
 
-_ON_BUFFERS = Effect.READS_BUFFER | Effect.WRITES_BUFFER
+# Attributes that a kind is known to take, by their `id`. Copies of an op share them, and they are kept alive here.
+Checked = dict[tuple[OpDef, int], Mapping[str, Any]]
 
 
 def describe(misuse: Exception) -> str:
@@ -50,13 +51,16 @@ def _takes(kind: OpDef, name: str, value: Any) -> bool:
     return test(value)
 
 
-def check_op(op: Op) -> None:
+def check_op(op: Op, checked: Checked | None = None) -> None:
     kind = op.kind
-    for name, value in op.attrs.items():
-        if not _takes(kind, name, value):
-            raise TypeError(f"it takes no attribute {name}={value!r}")
-    if op.attrs.get("shape"):
-        expect(all(isinstance(n, str) or (isinstance(n, int) and n > 0) for n in op.shape), "an extent is not positive")
+    if op.attrs and not (checked and (kind, id(op.attrs)) in checked):
+        for name, value in op.attrs.items():
+            if not _takes(kind, name, value):
+                raise TypeError(f"it takes no attribute {name}={value!r}")
+        extents = op.attrs.get("shape") or ()
+        expect(all(isinstance(n, str) or (isinstance(n, int) and n > 0) for n in extents), "an extent is not positive")
+        if checked is not None:
+            checked[kind, id(op.attrs)] = op.attrs
     for name in op.named:
         if name == "live":
             expect_box(op, name, len(op.shape))
@@ -64,8 +68,8 @@ def check_op(op: Op) -> None:
             raise TypeError(f"it takes no operand `{name}`")
     if len(op.regions) not in kind.regions:
         raise TypeError(f"it cannot have {len(op.regions)} regions")
-    for value in op.operands:
-        if value.type.scope and not kind.effect & _ON_BUFFERS:
+    for value in () if kind.takes_buffers else op.operands:
+        if value.type.scope:
             raise TypeError("it cannot take a buffer")
 
 
@@ -77,7 +81,9 @@ def check_kernel_attrs(kernel: Kernel) -> None:
     expect(all(isinstance(n, int) and n > 0 for n in multiples), "its multiples must be positive")
 
 
-def verify(kernel: Kernel, blame: str = "the front end", level: Level | None = None) -> None:
+def verify(
+    kernel: Kernel, blame: str = "the front end", level: Level | None = None, checked: Checked | None = None
+) -> None:
     """Broken IR is Bevel's fault, so the error names what made it."""
 
     def fail(reason: str, loc: Location | None) -> None:
@@ -97,7 +103,7 @@ def verify(kernel: Kernel, blame: str = "the front end", level: Level | None = N
             if not visible.issuperset(op.operands):
                 check_defined(op.operands, op.kind.name, op.loc)
             try:
-                check_op(op)
+                check_op(op, checked)
             except MISUSE as misuse:
                 fail(f"`{op.kind}` is misused: {describe(misuse)}", op.loc)
             if level and (reason := level.fault_of(op)):
@@ -107,8 +113,9 @@ def verify(kernel: Kernel, blame: str = "the front end", level: Level | None = N
             seen.add(op)
             for inner in op.regions:
                 check_region(inner, op)
-            defined += op.results
-            visible.update(op.results)
+            if op.results:
+                defined += op.results
+                visible.update(op.results)
         check_defined(region.yields, "a yield", owner.loc if owner else None)
         visible.difference_update(defined)
 

@@ -15,7 +15,7 @@ from bevel.ir.diff import Diff, Listing
 from bevel.ir.levels import Level
 from bevel.ir.nodes import Kernel
 from bevel.ir.printer import to_text
-from bevel.ir.verifier import verify
+from bevel.ir.verifier import Checked, verify
 from bevel.progress import Task
 
 _MAX_UNCOLLECTED = 2_000_000  # objects; a long kernel leaves this many behind in a few passes
@@ -152,12 +152,12 @@ def lower(
 def _run_all(
     kernel: Kernel, passes: Sequence[Pass], options: Options, trace: Callable[[PassRecord], None] | None
 ) -> Kernel:
-    level = None
+    level, checked = None, Checked()
     with Task(f"compiling {kernel.name}", len(passes), "passes") as task:
         for step in passes:
             level = step.gives or level
             if not (step.is_optional and step.name in options.disabled):
-                kernel = _run(step, kernel, options, trace, level)
+                kernel = _run(step, kernel, options, trace, level, checked)
             task.done += 1
             if gc.get_count()[0] > _MAX_UNCOLLECTED:
                 gc.collect()
@@ -165,7 +165,12 @@ def _run_all(
 
 
 def _run(
-    step: Pass, before: Kernel, options: Options, trace: Callable[[PassRecord], None] | None, level: Level | None
+    step: Pass,
+    before: Kernel,
+    options: Options,
+    trace: Callable[[PassRecord], None] | None,
+    level: Level | None,
+    checked: Checked,
 ) -> Kernel:
     start = time.perf_counter()
     try:
@@ -176,6 +181,6 @@ def _run(
         raise internal_error(f"the pass `{step.name}` failed on `{before.name}`: {fault!r}", before.loc) from fault
     if trace:  # first, so that broken IR can be read
         trace(PassRecord(step.name, step.group, time.perf_counter() - start, before, kernel))
-    if kernel is not before:
-        verify(kernel, f"the pass `{step.name}`", level)
+    if kernel is not before and (step.gives or kernel.body is not before.body or kernel.host is not before.host):
+        verify(kernel, f"the pass `{step.name}`", level, checked)
     return kernel

@@ -5,6 +5,7 @@ Nothing traps. Where the language leaves a result open, these meanings pick one,
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +20,16 @@ from bevel.ir.types import F32, I1, I32, Array, DType, Type, broadcast_shapes
 INT, FLOAT, NUMBER, ANY = ("int",), ("float",), ("int", "float"), ("int", "float", "pointer")
 
 
+@functools.lru_cache(256)
+def _scalar(dtype: DType) -> tuple[Type]:
+    return (Type(dtype),)
+
+
 def _tile_of(dtype: DType, op: Op) -> tuple[Type]:
-    return (Type(dtype, broadcast_shapes([arg.shape for arg in op.args])),)
+    for arg in op.args:
+        if arg.shape:
+            return (Type(dtype, broadcast_shapes([arg.shape for arg in op.args])),)
+    return _scalar(dtype)
 
 
 def _arithmetic(

@@ -30,7 +30,7 @@ class _Flattener(Tiles):
 @compiler_pass("lower", gives=INSTRUCTION_IR)
 def lower_elements(kernel: Kernel, options: Options) -> Kernel:
     """Let the scalar unit read and write elements in flat storage, which leaves no views."""
-    return _Elements(kernel).run()
+    return _Elements(kernel).run() if kernel.body.holds(PADDED) else kernel
 
 
 class _Elements(Tiles):

@@ -20,6 +20,17 @@ from bevel.targets.ascend.math.words import HIGH_WORD, JOIN_WORDS
 
 _WHOLE = 2.0**23  # from here on, every float32 is a whole number
 _SATURATED = 1 << 61
+_ON_INTEGERS = {
+    ops.ADD,
+    ops.SUB,
+    ops.MUL,
+    ops.AND,
+    ops.MIN,
+    ops.MAX,
+    ops.LT,
+    ops.SELECT,
+    ops.ADDPTR,
+}  # stay as they are
 
 
 @compiler_pass("lower")
@@ -62,6 +73,10 @@ class _WithoutDoubles(Rewriter):
 
 
 class _ForScalars(Expander):
+    def visit(self, op: Op) -> Sequence[Value]:
+        is_plain = op.kind in _ON_INTEGERS and op.args[-1].dtype.is_int
+        return self.copy(op) if is_plain or not op.results else super().visit(op)
+
     def apply(self, kind: OpDef, args: list[Expr], **attrs: object) -> Expr:
         return args[0].apply(kind, *args) if kind is ops.SELECT else super().apply(kind, args, **attrs)
 

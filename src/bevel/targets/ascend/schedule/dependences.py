@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from bevel.analysis.footprints import Footprints, Root
@@ -52,6 +52,7 @@ class Access(NamedTuple):
         return self.place is None or not self.place.type.scope
 
 
+_Likes = tuple[Access, list[int]]  # and the positions at which its like is made
 _FROM_OUTSIDE = {Apart.ROUND_IT: Apart.ITSELF, Apart.ITSELF: Apart.NONE}
 
 
@@ -120,47 +121,57 @@ class Dependences:
         return Order.FENCE if TABLE[name].pipe is Pipe.S else Order(0)
 
     def conflict(self, x: Access, y: Access) -> bool:
-        if not (x.is_write or y.is_write) or x.is_global != y.is_global:
+        mine, theirs = x.place, y.place
+        if not (x.is_write or y.is_write):
             return False
-        if x.place is y.place or x.place is None or y.place is None:
+        scope, other_scope = mine and mine.type.scope, theirs and theirs.type.scope
+        if scope != other_scope:
+            return False
+        if mine is theirs or mine is None or theirs is None:
             return True
-        if x.is_global:
+        if not scope:
             return not self.is_separate
-        one, other = self._span(x.place), self._span(y.place)
-        return x.place.type.scope == y.place.type.scope and max(one.start, other.start) < min(one.stop, other.stop)
+        one, other = self._span(mine), self._span(theirs)
+        return one.start < other.stop and other.start < one.stop and bool(one and other)
 
 
 class AccessIndex:
     """The statements that make each access, so that an access meets only those that it might conflict with."""
 
     def __init__(self) -> None:
-        self._likes: dict[Hashable, tuple[Access, list[int]]] = {}
+        self._likes: dict[Hashable, _Likes] = {}
+        self._in_room: dict[Hashable, list[_Likes]] = {}  # by a buffer's bytes, or else by its place
         self._on_page = defaultdict[Hashable, list[Hashable]](list)
+        self._room, self._near = functools.cache(_room), dict[Hashable, list[_Likes]]()
 
     def add(self, position: int, access: Access, tag: Hashable = None) -> None:
         """Positions must rise. Accesses with one tag that differ only in which buffer has the bytes are kept as one."""
-        key = access._replace(place=None), _bytes(access) or access.place, tag
+        room, pages = self._room(access.place)
+        key = access.pipe, access[2:], room or access.place, tag
         if key not in self._likes:
-            self._likes[key] = access, []
-            for page in _pages(access):
-                self._on_page[page].append(key)
+            if room not in self._in_room:
+                self._in_room[room] = []
+                for page in pages:
+                    self._on_page[page].append(room)
+            self._in_room[room].append(self._likes.setdefault(key, (access, [])))
         self._likes[key][1].append(position)
 
-    def near(self, access: Access) -> Iterator[tuple[Access, list[int]]]:
-        keys = dict.fromkeys(key for page in _pages(access) for key in self._on_page.get(page, ()))
-        return map(self._likes.__getitem__, keys)
+    def near(self, access: Access) -> list[_Likes]:
+        """Only once all have been added."""
+        room, pages = self._room(access.place)
+        if room not in self._near:
+            rooms = dict.fromkeys(x for page in pages for x in self._on_page.get(page, ()))
+            self._near[room] = [x for other in rooms for x in self._in_room[other]]
+        return self._near[room]
 
 
-def _bytes(access: Access) -> tuple[str, range] | None:
-    place = access.place
-    return (place.type.scope, span) if place and place.type.scope and (span := _span(place)) else None
-
-
-def _pages(access: Access) -> list[Hashable]:
-    if (found := _bytes(access)) is None:
-        return [None if access.is_global else access.place]
-    scope, span = found
-    return [(scope, page) for page in range(span.start // _PAGE, (span.stop - 1) // _PAGE + 1)]
+def _room(place: Root) -> tuple[Hashable, Sequence[Hashable]]:
+    """And the pages that it lies on. All of GM is None."""
+    if place is None or not (scope := place.type.scope):
+        return None, [None]
+    if not (span := _span(place)):
+        return place, [place]
+    return (scope, span), [(scope, page) for page in range(span.start // _PAGE, (span.stop - 1) // _PAGE + 1)]
 
 
 def _span(buffer: Value) -> range:

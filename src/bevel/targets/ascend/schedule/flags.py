@@ -13,7 +13,7 @@ from typing import NamedTuple
 from bevel.targets.ascend.machine import Pipe
 
 _NEVER, _WORTH_PRUNING = -(1 << 30), 4000
-_PIPES = tuple(Pipe)
+_PIPES, _ALL, _SCALAR = tuple(Pipe), Pipe.ALL, Pipe.S
 Clock = dict[Pipe, int]
 
 
@@ -38,9 +38,10 @@ class Sync(NamedTuple):
 
 
 def _merged(one: Clock, other: Clock) -> Clock:
-    merged = one.copy()
+    merged = one
     for pipe, position in other.items():
         if position > one.get(pipe, _NEVER):
+            merged = one.copy() if merged is one else merged
             merged[pipe] = position
     return merged
 
@@ -62,13 +63,18 @@ class Replay:
 
     def apply(self, sync: Sync, run: int) -> None:
         last = run * self.count + sync.before - 1
-        if sync.is_flag:
+        source, target, known = sync.source, sync.target, self.known
+        if source is not target:
             learnt = self.signal(sync, run)
+        elif source is _ALL:  # nothing is known of any later position
+            return known.update(dict.fromkeys(_PIPES, dict.fromkeys(_PIPES, last)))
         else:
-            learnt = dict.fromkeys(_PIPES if sync.source is Pipe.ALL else [sync.source], last)
-        # What the scalar unit knows, all that it issues inherits.
-        for pipe in _PIPES if sync.target in (Pipe.S, Pipe.ALL) else [sync.target]:
-            self.known[pipe] = _merged(self.known[pipe], learnt)
+            learnt = {source: last}
+        for pipe in (
+            _PIPES if target is _SCALAR else (target,)
+        ):  # all that the scalar unit issues inherits what it knows
+            known[pipe] = _merged(known[pipe], learnt)
+        return None
 
     def __iter__(self) -> Iterator[Sync]:
         waits = defaultdict[int, list[Sync]](list)
@@ -76,15 +82,15 @@ class Replay:
             waits[sync.before].append(sync)
         for run in range(self.runs):
             for statement in range(self.count):
-                for sync in waits[statement]:
+                for sync in waits.get(statement, ()):
                     self.apply(sync, run)
-                for need in self.needs[statement] if run == self.runs - 1 else ():
+                for need in self.needs.get(statement, ()) if run == self.runs - 1 else ():
                     position = (run - need.distance) * self.count + need.after
                     if self.known[need.target].get(need.source, _NEVER) < position:
                         yield need
                         if self.syncs and self.syncs[-1] is need:
                             self.apply(need, run)
-                self.history.append(dict(self.known))
+                self.history.append({**self.known})
 
     def passed_at_set(self, sync: Sync) -> int:
         """The last statement before which the waiting pipe is known to have waited, when the flag is set."""

@@ -86,16 +86,19 @@ class Cause(NamedTuple):
 
     task: int
     iteration: int
-    is_queued: bool = False
-    buffer: int | None = None
+    is_queued: bool
+    buffer: int | None
+
+
+_Cause = tuple[int, int, bool, int | None]  # its fields, which are several times quicker to make
 
 
 class Timing(NamedTuple):
     cycles: float  # of all iterations
     interval: float  # between two, once the pipes are full
     starts: Sequence[Sequence[int]]  # by task and iteration
-    causes: Sequence[Sequence[Cause | None]]
-    last: Cause | None  # the task that ends last
+    causes: Sequence[Sequence[_Cause | None]]
+    last: _Cause | None  # the task that ends last
 
 
 @dataclass(frozen=True)
@@ -148,18 +151,24 @@ class Problem:
             and self.fits(schedule.counts)
         )
 
+    @cached_property
+    def _reservations(self) -> tuple[list[list[tuple[int, int, int]]], list[int]]:
+        """Each task's spans, by the numbers of their pipes; and its length."""
+        spans = [[(_PIPE_NUMBERS[pipe], *span) for pipe, span in task.spans.items()] for task in self.tasks]
+        return spans, [task.length for task in self.tasks]
+
     def timing(self, schedule: Schedule) -> Timing:
         """Plays the first few iterations."""
-        tasks, stages, depth = self.tasks, schedule.stages, schedule.depth
-        awaited = [list[tuple[int, int, int, int | None]]() for _ in tasks]
+        tasks, stages, depth, (spans, lengths) = self.tasks, schedule.stages, schedule.depth, self._reservations
+        awaited: list[list[tuple[int, int, int, int | None]]] = [[] for _ in tasks]
         for (first, second, distance, delay), buffer in self.edges_with(schedule.counts):
             if delay != ORDER_ONLY:
                 awaited[second].append((first, distance, delay, buffer))
-        spans = [[(_PIPE_NUMBERS[pipe], *span) for pipe, span in task.spans.items()] for task in tasks]
         switches = sum(stages[x] != stages[y] for x, y in zip(schedule.order, schedule.order[1:]))
         played = min(self.iterations, _PLAYED)
-        starts, causes = [list[int]() for _ in tasks], [list[Cause | None]() for _ in tasks]
-        free, holders = [0] * len(_PIPE_NUMBERS), list[Cause | None]([None] * len(_PIPE_NUMBERS))
+        starts: list[list[int]] = [[] for _ in tasks]
+        causes: list[list[_Cause | None]] = [[] for _ in tasks]
+        free, holders = [0] * len(_PIPE_NUMBERS), list[_Cause | None]([None] * len(_PIPE_NUMBERS))
         clock, scalar = 0, _PIPE_NUMBERS[Pipe.S]
         for run in range(played + depth - 1):
             clock += GUARD_CYCLES * (switches + 1) * (depth > 1)
@@ -172,20 +181,21 @@ class Problem:
                         start, cause = free[pipe] - low, holders[pipe]
                 for first, distance, delay, buffer in awaited[k]:
                     if iteration >= distance and (ready := starts[first][iteration - distance] + delay) >= start:
-                        start, cause = ready, Cause(first, iteration - distance, False, buffer)
+                        start, cause = ready, (first, iteration - distance, False, buffer)
                 starts[k].append(start)
                 causes[k].append(cause)
-                holder = Cause(k, iteration, True)
+                holder = k, iteration, True, None
                 for pipe, _, high in spans[k]:
                     free[pipe], holders[pipe] = start + high, holder
                 clock = max(clock + tasks[k].issue, free[scalar])
         if not tasks:
             return Timing(0, 0, starts, causes, None)
-        lengths = [task.length for task in tasks]
         ends = [max((x[i] + lengths[k], k) for k, x in enumerate(starts)) for i in range(played)]
         (end, last), back = ends[-1], min(played - 1, 2)
         interval = max((end - ends[-1 - back][0]) / back, self.bound) if back else end
-        return Timing(end + (self.iterations - played) * interval, interval, starts, causes, Cause(last, played - 1))
+        return Timing(
+            end + (self.iterations - played) * interval, interval, starts, causes, (last, played - 1, False, None)
+        )
 
     def as_task(self, timing: Timing) -> Task:
         """The first iteration, for the loop outside."""

@@ -71,10 +71,10 @@ def trimmed(problem: Problem, schedule: Schedule, keeps_usual: bool) -> Schedule
 
 def _critical_path(timing: Timing) -> list[Cause]:
     """Backwards from the end, through two iterations."""
-    path, step = list[Cause](), timing.last
-    while step and (not path or step.iteration >= path[0].iteration - 2):
+    path, fields = list[Cause](), timing.last
+    while fields and (step := Cause(*fields)).iteration >= (path[0] if path else step).iteration - 2:
         path.append(step)
-        step = timing.causes[step.task][step.iteration]
+        fields = timing.causes[step.task][step.iteration]
     return path
 
 
@@ -111,7 +111,7 @@ def hoisted(
     period, places = gap * (gap - 1), [0] * len(problem.tasks)
     for rank, k in enumerate(schedule.order):
         places[k] = schedule.stages[k] * period + rank * gap + gap - 1
-    awaited = [list[tuple[int, int]]() for _ in places]
+    awaited: list[list[tuple[int, int]]] = [[] for _ in places]
     for edge, _ in problem.edges_with(most):
         awaited[edge.second].append((edge.first, edge.distance))
     pending = [(task, places[over] - distance * period - 1)]

@@ -158,6 +158,8 @@ class _Planner:
             found = defaultdict[tuple[Pipe, Pipe], list[Sync]](list)
             for mine in self.dependences[op]:
                 for earlier, positions in accesses.near(mine):
+                    if not (earlier.is_write or mine.is_write):
+                        continue
                     if self.must_wait(earlier, mine) and (last := latest(earlier, positions, mine, before)):
                         found[mine.pipe, earlier.pipe].append(Sync(earlier.pipe, mine.pipe, last[0], before, last[1]))
             for target, source in itertools.product(dict.fromkeys(x.pipe for x in self.dependences[op]), sources):
