@@ -12,7 +12,9 @@ def examples(checkout: Path) -> dict[str, str]:
     docs, found = checkout / "docs" / "zh" / "pypto_pro", {}
     for page in sorted(docs.rglob("*.md")):
         blocks = _PYTHON_BLOCK.findall(page.read_text(encoding="utf-8"))
-        whole = [x for x in blocks if "import pypto_pro" in x and "@pl.jit" in x and _CHECKS.search(x) and "torch." in x]
+        whole = [
+            x for x in blocks if "import pypto_pro" in x and "@pl.jit" in x and _CHECKS.search(x) and "torch." in x
+        ]
         name = page.relative_to(docs).with_suffix("").as_posix()
         found |= {f"{name}-{number}": script for number, script in enumerate(whole, 1)}
     return found

@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 
 from bevel.errors import BevelError
 from bevel.frontends.pypto import language as pl
+from bevel.frontends.pypto.tiling_keys import TilingKeyField
 
 vf = pl.Vf
 Matrix = pl.Tensor[[pl.DYNAMIC, pl.DYNAMIC], pl.DT_FP32]
@@ -107,16 +108,17 @@ def test_a_vector_function_waits_for_a_flag_that_is_set_later():
 
 
 def test_a_group_turns():
-    seen = []
-
     @pl.jit
-    def kernel():
+    def kernel(seen: Matrix):
         group = pl.make_tile_group(type=ROW, addrs=512, depth=3)
+        for k in pl.range(3):
+            group[k][0, 0] = k
         tiles = [group.current(), group.next(), group.previous(), group[1], group.current(), group.next()]
-        seen.extend(x.place.address for x in tiles)
+        for k, one in enumerate(tiles):
+            seen[0, k] = one[0, 0]
 
-    kernel()
-    assert seen == [1024, 512, 1024, 768, 512, 768]
+    kernel(seen := numbers(1, 6))
+    assert seen.tolist() == [[2, 0, 2, 1, 0, 1]]
 
 
 def test_ragged_tiles_of_chosen_axes():
@@ -139,6 +141,7 @@ def test_slices_of_a_tile_and_offsets_into_it():
     @pl.vector_function
     def swap_rows(rows):
         first, second = vf.load_align(rows, [0, 0]), vf.load_align(rows + 64)
+        vf.mem_bar(mode=pl.MemBarMode.VLD_VST)
         vf.store_align(rows, first, vf.update_mask(8), [1, 0])
         vf.store_align(rows, second, vf.update_mask(8))
 
@@ -192,6 +195,91 @@ def test_blocks_that_write_the_same_bytes_race():
 
     error = fault(kernel[None, 2], numbers(2, 64), numbers(1, 64))
     assert (error.name, line_of(error)) == ("hazard", "pl.store(out, one, [0, 0])")
+    kernel[None, 2](np.ones((2, 64), np.float32), out := numbers(1, 64))  # equal bytes may land in either order
+    assert (out == 1).all()
+
+
+@pytest.mark.parametrize("mode", ["VST_VLD", "VLD_VST", "VV_ALL"])
+def test_a_store_waits_only_for_the_loads_that_it_depends_on(mode):
+    @pl.vector_function
+    def take(src, dst):
+        every, x = vf.create_mask(), vf.load_align(src, 0)
+        vf.mem_bar(mode=getattr(pl.MemBarMode, mode))
+        vf.store_align(src, vf.full(7, dtype=pl.DT_FP32), every)
+        vf.store_align(dst, x, every)
+
+    @pl.jit
+    def kernel(a: Matrix):
+        pl.load(src := tile(), a, [0, 0])
+        take(src, dst := tile(number=1))
+        pl.store(a, dst, [1, 0])
+
+    a = numbers(2, 64)
+    if mode == "VST_VLD":
+        error = fault(kernel, a)
+        assert error.name == "hazard" and "VLD_VST" in error.hint and "vf.full(7" in line_of(error)
+    else:
+        kernel(a)
+        assert_array_equal(a[1], a[0])
+
+
+def first_multiple(start, stop, divisor):
+    for k in pl.range(start, stop):
+        if k % divisor == 0:
+            return k, True
+    return -1, False
+
+
+def test_control_flow_is_decided_at_run_time():
+    def steps(out: pl.Tensor[[4], pl.DT_INT64], n: pl.DT_INT32):
+        counts = pl.struct("Counts", odd=0, seen=[0, 0, 0])
+        x = n
+        while x != 1:
+            counts.seen[x % 3] += 1
+            if x % 2 == 0:
+                x //= 2
+                continue
+            counts.odd, x = counts.odd + 1, 3 * x + 1
+            if x > 150:
+                break
+        found, is_found = first_multiple(n, n + 4, 7)
+        out[0], out[1], out[2], out[3] = x, counts.odd, counts.seen[1], found if is_found else -n
+
+    kernel = pl.jit(steps)
+    for n in (1, 6, 12, 27):
+        x, walk = n, []
+        while x != 1 and not (walk and walk[-1] % 2 and x > 150):
+            walk, x = [*walk, x], 3 * x + 1 if x % 2 else x // 2
+        multiple = next((k for k in range(n, n + 4) if k % 7 == 0), -n)
+        kernel(out := np.zeros(4, np.int64), n)
+        assert out.tolist() == [x, sum(k % 2 for k in walk), sum(k % 3 == 1 for k in walk), multiple]
+    assert len(kernel.compiled) == 1
+
+
+def test_a_number_that_shapes_a_tile_becomes_a_constant():
+    @pl.jit
+    def kernel(a: Matrix, out: Matrix):
+        pl.load(whole := tile(pl.TileType(list(a.shape), pl.DT_FP32)), a, [0, 0])
+        pl.store(out, whole, [0, 0])
+
+    for shape in [(2, 8), (3, 16)]:
+        kernel(a := numbers(*shape), out := np.zeros_like(a))
+        assert_array_equal(out, a)
+
+
+def test_a_tiling_key_chooses_the_code():
+    class Key:
+        Factor = TilingKeyField(bits=2, values=[2, 3])
+
+    @pl.jit(tiling_key=Key)
+    def kernel(a: Matrix):
+        pl.load(one := tile(), a, [0, 0])
+        pl.mul(one, one, Factor)  # noqa: F821
+        pl.store(a, one, [0, 0])
+
+    kernel[None, 1, {"Factor": 3}](a := numbers(1, 64))
+    assert_array_equal(a, 3 * numbers(1, 64))
+    assert "not among" in fault(lambda: kernel[None, 1, {"Factor": 4}]).message
 
 
 def in_function(body):
@@ -200,7 +288,7 @@ def in_function(body):
 
 MISTAKES = [
     ("poison-reaches-gm", "GM", lambda a: pl.store(a, tile(), [0, 0])),
-    ("poison-read", "defined", lambda a: tile()[0, 3]),
+    ("poison-read", "defined", lambda a: pl.setval(a, 0, tile()[0, 3])),
     ("out-of-range", "set_validshape", lambda a: pl.load(tile(), a, [0, 8])),
     ("out-of-range", "UB", lambda a: pl.make_tile(ROW, addr=253_952)),
     ("out-of-range", "valid shape", lambda a: pl.set_validshape(tile(), [2, 64])),
@@ -208,15 +296,15 @@ MISTAKES = [
     ("out-of-range", "StoreAlign", lambda a: in_function(lambda t: vf.store_align(t, vf.load(t), vf.create_mask(), 8))),
     ("misaligned", "make_tile", lambda a: pl.make_tile(ROW, addr=8)),
     ("misaligned", "row", lambda a: pl.load(tile(pl.TileType([1, 5], pl.DT_FP32)), a, [0, 0])),
-    ("misaligned", "LoadAlign", lambda a: in_function(lambda t: vf.load_align(t, 1))),
+    ("misaligned", "LoadAlign", lambda a: in_function(lambda t: vf.store(t, vf.load_align(t, 1)))),
     ("deadlock", "WaitFlag", lambda a: pl.system.sync_dst(set_pipe=Pipe.V, wait_pipe=Pipe.MTE3, event_id=0)),
     ("flag-left-up", "V_MTE3", lambda a: pl.system.sync_src(set_pipe=Pipe.V, wait_pipe=Pipe.MTE3, event_id=0)),
     ("mutex-misused", "Unlock", lambda a: pl.system.mutex_unlock(pipe=Pipe.V, mutex_id=0)),
     ("field-too-large", "mutex id", lambda a: pl.make_tile_group(type=ROW, addrs=0, mutex_ids=[32])),
-    ("unsupported-op", "pl.matmul", lambda a: pl.matmul(a, a, a)),
-    ("unsupported-op", "pl.section_cube", lambda a: pl.section_cube()),
-    ("unsupported-op", "pl.system.sync_all", lambda a: pl.system.sync_all()),
-    ("unsupported-op", "MemorySpace.Mat", lambda a: pl.make_tile(pl.TileType([1], pl.DT_FP16, pl.MemorySpace.Mat), 0)),
+    ("unsupported-op", "pl.matmul_mx", lambda a: pl.matmul_mx(a, a, a)),
+    ("unsupported-op", "pl.simt", lambda a: pl.simt.launch(a)),
+    ("wrong-memory", "pl.matmul", lambda a: pl.matmul(tile(), tile(), tile())),
+    ("unsupported-dtype", "pl.add", lambda a: pl.add(tile(), tile(), tile(pl.TileType([1, 64], pl.DT_FP16)))),
     ("unsupported-op", "transposes", lambda a: pl.load(tile(), a, [0, 0], order=[1, 0])),
     ("unsupported-op", "vf.sin", lambda a: in_function(lambda t: vf.sin(t))),
     ("unsupported-op", "bit 53", lambda a: pl.set_saturation_flag(mode=pl.SaturationFlagMode.INT, enable=True)),
@@ -242,7 +330,7 @@ def test_a_mistake_is_named_at_its_line(name, words, mistake):
         mistake(a)
 
     error = fault(kernel, numbers(1, 64))
-    assert error.name == name and words in f"{error.message} {error.hint}"
+    assert error.name == name and words in f"{error.message} {error.hint} {error.notes}"
     assert error.location.line == mistake.__code__.co_firstlineno or words == "returns"
 
 
@@ -264,6 +352,7 @@ def test_arguments_are_checked(arguments):
 def test_launches_and_options_are_checked():
     assert fault(lambda: pl.jit(scale_rows)[None, 0]).name == "bad-grid"
     assert "tiling_key" in fault(lambda: pl.jit(tiling_key=int)).message
+    assert "pipeline" in fault(lambda: pl.jit(pipeline=True)).message
     assert fault(scale, 1, 2, 3).name == "wrong-place"
 
 

@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from bevel.errors import BevelError
 from bevel.frontends.pypto import language as pl
 from bevel.frontends.pypto.dtypes import NUMBERS
-from bevel.frontends.pypto.tensors import bind
 from bevel.frontends.pypto.vf.calls import FUNCTIONS
 
 vf = pl.Vf
@@ -52,21 +51,24 @@ def zeroed(values):
 
 def on_tiles(body, *arrays, before=lambda: None):
     """What the last array holds after `body` has worked on tiles of them all."""
-    result, function = arrays[-1].copy(), pl.vector_function(body)
+    function, memory = pl.vector_function(body), np.zeros((len(arrays), 4096), uint8)
+    for row, array in zip(memory, arrays):
+        row[: array.nbytes] = array.view(uint8)
 
     @pl.jit
-    def kernel():
+    def kernel(raw: pl.Ptr[pl.DT_UINT8]):
         tiles = []
-        for k, array in enumerate((*arrays[:-1], result)):
+        for k, array in enumerate(arrays):
             kind = pl.TileType([1, array.size], dt(array.dtype))
             tiles.append(pl.make_tile_group(type=kind, addrs=4096 * k, mutex_ids=[k]).current())
-            pl.load(tiles[-1], tensor := bind("array", array, pl.Tensor[[...], dt(array.dtype)], []), [0])
+            tensor = pl.make_tensor(pl.make_ptr(pl.addptr(raw, 4096 * k), dt(array.dtype)), [array.size])
+            pl.load(tiles[-1], tensor, [0])
         before()
         function(*tiles)
         pl.store(tensor, tiles[-1], [0])
 
-    kernel()
-    return result
+    kernel(memory)
+    return memory[-1, : arrays[-1].nbytes].view(arrays[-1].dtype)
 
 
 def computed(body, *arrays, to=None, before=lambda: None):
@@ -82,7 +84,7 @@ def computed(body, *arrays, to=None, before=lambda: None):
             counts.append(k)
 
     found = on_tiles(wrapped, *arrays, np.zeros(2 * lanes(dtype), dtype), before=before).reshape(2, -1)
-    return found if len(counts) == 2 else found[0]
+    return found if 1 in counts else found[0]
 
 
 def same(found, expected):
@@ -595,7 +597,11 @@ def test_unaligned_streams(dtype):
 
 def test_unaligned_streams_must_be_opened_and_closed():
     x = data(float32, 0, 2)
-    assert fault(on_tiles, lambda a: vf.load_unalign(vf.load_unalign_init(), a + 1), x).name == "misaligned"
+
+    def unopened(a):
+        vf.load_unalign(vf.load_unalign_init(), a + 1)
+
+    assert fault(on_tiles, unopened, x).name == "misaligned"
     unfinished = fault(on_tiles, lambda a: vf.store_unalign(a, vf.load(a), vf.unalign_reg_for_store(), 5, True), x)
     assert unfinished.name == "unfinished-store"
 

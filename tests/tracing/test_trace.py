@@ -101,7 +101,7 @@ def test_the_environment_is_followed_as_it_changes(tmp_path, monkeypatch, capsys
     ("args", "complaint"),
     [
         (["explain", "empty.py"], "launched no kernel"),
-        (["compile", "by_hand.py"], "`asc` and PyPTO programs have no IR"),
+        (["compile", "by_hand.py"], "`asc` programs have no IR"),
         (["trace", "--html", "no/r.html", "empty.py"], "cannot write"),
     ],
 )

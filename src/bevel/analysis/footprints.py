@@ -99,6 +99,9 @@ def whole_footprint(kernel: Kernel) -> Footprint:
     for op in kernel.body.ops:
         if op.kind is not ops.REQUIRE:
             whole.add(footprints.of(op))
+    if "written" in kernel.attrs:  # its accesses are a target's instructions, so its front end has listed them
+        whole.loads |= {x for x in kernel.params if x.dtype.is_pointer}
+        whole.stores |= {kernel.params[k] for k in kernel.attrs["written"]}
     return whole
 
 

@@ -56,7 +56,7 @@ def declare_ops() -> None:
 
 
 def passes_of(target: str) -> dict[str, Pass]:
-    return {step.name: step for step in target_named(target).pipeline}
+    return {step.name: step for step in (*target_named(target).pipeline, *target_named(target).explicit_pipeline)}
 
 
 def _candidates(name: str, *preferred: str | None) -> list[Pass]:

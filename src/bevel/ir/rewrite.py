@@ -231,6 +231,8 @@ def _live(top: Region) -> set[Op | Value]:
             kept.append(op)
         for buffer in ops.buffers_written(op) if op.kind.writes_buffers else ():
             writers.setdefault(buffer, []).append(op)
+            if buffer.op and "address" in buffer.op.named:  # another buffer may lie in the same place
+                kept.append(op)
     while values or kept:
         while kept:
             if (op := kept.pop()) in live:

@@ -76,6 +76,16 @@ class Target:
     emit_library: Callable[[Sequence[Export]], str] | None = None
     # The files, by their relative paths, of a project of this name that builds that library and tests it.
     emit_project: Callable[[str, Sequence[Export]], Mapping[str, bytes]] | None = None
+    # For a kernel that is written in the target's own instructions. Its attribute `explicit` names the target.
+    explicit_pipeline: Sequence[Pass] = ()
+
+    def pipeline_for(self, kernel: Kernel) -> Sequence[Pass]:
+        if (only := kernel.attrs.get("explicit")) is None:
+            return self.pipeline
+        if only != self.name:
+            message = f"`{kernel.name}` is written in the instructions of {only}, which the target {self.name} lacks"
+            raise BevelError("unsupported-op", message, kernel.loc, f"use `--target {only}`")
+        return self.explicit_pipeline
 
 
 def refuse_inline_ptx(kernel: Kernel) -> None:

@@ -105,8 +105,8 @@ def check_stage(target: str, stage: str) -> None:
 
 
 def lower_for(kernel: Kernel, target: str, options: Options) -> Kernel:
-    pipeline = targets.target_named(target).pipeline
-    if pipeline:
+    pipeline = targets.target_named(target).pipeline_for(kernel)
+    if pipeline and "explicit" not in kernel.attrs:
         check_entry(kernel)
     return lower(kernel, pipeline, options)
 

@@ -44,8 +44,8 @@ def run_program(name: str, args: Sequence[str], is_module: bool = False) -> None
 
 def launched_nothing(name: str) -> BevelError:
     """For a tool that looks at kernels, when the program has shown it none."""
-    if "bevel.ascend.asc" in sys.modules or "bevel.frontends.pypto.kernels" in sys.modules:
-        hint = "`asc` and PyPTO programs have no IR; `bevel run` runs them on the simulator, which checks them"
+    if "bevel.ascend.asc" in sys.modules:
+        hint = "`asc` programs have no IR; `bevel run` runs them on the simulator, which checks them"
     else:
         hint = "a kernel is compiled for its launch's arguments, and only launches in this process are seen"
     return BevelError("no-kernel", f"`{name}` launched no kernel that Bevel compiles", hint=hint)

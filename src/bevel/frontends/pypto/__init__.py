@@ -1,1 +1,1 @@
-"""PyPTO Pro. A kernel is run as the Python that it is, and each call issues to a simulated core."""
+"""PyPTO Pro. A kernel is traced into Ascend instruction IR, with the addresses and the flags that its author chose."""

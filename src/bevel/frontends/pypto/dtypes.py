@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from bevel.errors import BevelError, calling_line
-from bevel.ir.types import Array
-from bevel.targets.ascend.machine import ELEMENTS, Element
+from bevel.frontends.pypto.tracer.scalars import Scalar, converted, scalar, value_of
+from bevel.frontends.pypto.tracer.tracing import current
+from bevel.ir.nodes import Const, Value
+from bevel.ir.types import BF16, F16, F32, I1, I64, INT_OF_WIDTH, Array, DType
+from bevel.targets.ascend.machine import C_NAMES, ELEMENTS, Element
 from bevel.targets.ascend.scripting.arguments import refusal
 
 
@@ -55,7 +59,30 @@ class DataType:
 
     def number(self, value: float) -> float:
         """The same, as a Python number."""
-        return (int if self.is_integer else float)(self.scalar(value))
+        return bool(value) if self.c_name == "bool" else (int if self.is_integer else float)(self.scalar(value))
+
+    @property
+    def held_as(self) -> str:
+        """Its type in an instruction."""
+        return C_NAMES[self.element]
+
+    @property
+    def in_ir(self) -> DType:
+        return {"half": F16, "bfloat16_t": BF16, "float": F32}.get(self.held_as) or INT_OF_WIDTH[8 * self.size]
+
+    def element_value(self, x: Value | Scalar | float) -> Value:
+        """A number as one element. At run time, an integer that does not fit wraps."""
+        if isinstance(x, Value):
+            return x
+        if not isinstance(x, Scalar):
+            return Const.from_array(self.in_ir, self.scalar(x).view(self.in_ir.numpy))
+        return value_of(x if self.is_integer else converted(x, F32), self.in_ir)
+
+    def widened(self, value: Value) -> Any:
+        """An element as a number."""
+        if self.c_name == "bool":
+            return scalar(value) if value.dtype is I1 else scalar(current().b.cast(value, I64)) != 0
+        return scalar(current().b.cast(value, I64 if self.is_integer else F32, self.element.kind == "u"))
 
 
 _C_NAMES: dict[str, str | None] = {
@@ -76,9 +103,14 @@ _C_NAMES: dict[str, str | None] = {
     "HF4": None,
 }
 DTYPES = {f"DT_{name}": DataType(f"DT_{name}", c_name) for name, c_name in _C_NAMES.items()}
-FP32 = DTYPES["DT_FP32"]
+FP32, INT32 = DTYPES["DT_FP32"], DTYPES["DT_INT32"]
+DTYPES_BY_C_NAME = {x.c_name: x for x in DTYPES.values()}
 NUMBERS = {x.element: x for x in DTYPES.values() if x.is_number}
 
 
 def unsigned(size: int) -> DataType:
     return DTYPES[f"DT_UINT{8 * size}"]
+
+
+def signed(size: int) -> DataType:
+    return DTYPES[f"DT_INT{8 * size}"]

@@ -1,205 +1,203 @@
-"""`pl.jit` and `pl.vector_function`: launching a kernel's blocks, and calling a vector function from one."""
+"""`pl.jit`: traces a kernel for each kind of core that it uses, and launches it."""
 
 from __future__ import annotations
 
-import dataclasses
-import dis
+import ast
 import functools
 import inspect
-import itertools
-import os
 import sys
 import traceback
-from collections.abc import Callable, Mapping
-from types import FunctionType
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bevel.driver.targets import asked_for, check_name
+from bevel.driver import launch, targets
 from bevel.errors import BevelError, Location, calling_line, internal_error
-from bevel.frontends.pypto import tensors
-from bevel.frontends.pypto.dtypes import DataType
-from bevel.frontends.pypto.running import RUNNING, Block, VectorCall, block_for, misplaced, unsupported
-from bevel.frontends.pypto.tiles import Pointer, Tile, TileGroup
-from bevel.frontends.pypto.vf import VF
-from bevel.targets.ascend.isa.registers import unit as vector_unit
+from bevel.frontends.pypto import tiling_keys
+from bevel.frontends.pypto.binding import Binding
+from bevel.frontends.pypto.structure import NeedsCube
+from bevel.frontends.pypto.system import FIRST_STATE
+from bevel.frontends.pypto.tracer.statements import Function, traceable
+from bevel.frontends.pypto.tracer.tracing import NOT_A_CONSTANT, TRACE, Trace, fault, unsupported
+from bevel.frontends.pypto.vf.functions import VectorFunction
+from bevel.ir import nodes
+from bevel.ir.builder import BoundedBuilder
+from bevel.ir.nodes import Region, Value
+from bevel.ir.printer import to_text
+from bevel.ir.rewrite import without_dead_code
+from bevel.ir.types import Type
+from bevel.ir.verifier import verify
+from bevel.runtime.program import Source
+from bevel.targets.ascend.explicit import written_positions
 from bevel.targets.ascend.machine import A950
-from bevel.targets.ascend.scripting.arguments import checked, refusal
-from bevel.targets.ascend.simulator.core import Group
-from bevel.targets.ascend.simulator.timeline import Estimate
+from bevel.targets.ascend.ops import CORES
+from bevel.targets.ascend.scripting.arguments import refusal
 
-_CHIP = dataclasses.replace(A950, mutexes=32)  # PyPTO hands out the ids that Ascend C keeps for itself
-_MAX_BLOCKS, _MAX_RECORDED = 128, 64
+_MAX_BLOCKS = 128
 _ARCHITECTURES = {"a5": A950.name, "a2": "ascend-a2", "a3": "ascend-a2"}
-_IN_PYPTO = (
-    "note: in PyPTO, `pl.system.sync_src` and `sync_dst` are the flags, and a tile group's mutexes order its tiles"
-)
+_HINTS = ("name", "timeout", "compile_timeout", "sanitizer")  # options that change no result
+_NOTES = {  # on the simulator's faults, which speak of Ascend C
+    "SetFlag": "in PyPTO, `pl.system.sync_src` and `sync_dst` are the flags, and a group's mutexes order its tiles",
+    "PipeBarrier": "in PyPTO, the barriers are `pl.system.bar_mte2` and its like",
+    "a cross-core flag": "in PyPTO, those are `pl.system.set_cross_core` and `wait_cross_core`",
+    "a tensor in GM": "`pl.set_validshape` shortens a tile at an edge",
+}
 
 
-def _adopt(decorator: str, function: object) -> FunctionType:
-    if not isinstance(function, FunctionType):
-        raise refusal(f"`{decorator}` decorates a function, not {type(function).__name__}")
-    function.__globals__.setdefault("vf", VF)  # a reserved name, which programs do not import
-    return function
+class _Compiled(NamedTuple):
+    launcher: launch.Launcher
+    outer_names: Sequence[tuple[Callable[[], object], object]]
 
-
-def _run(running: Block | VectorCall, function: FunctionType, arguments: inspect.BoundArguments) -> Any:
-    """PyPTO compiles this code, so whatever Python objects to is a fault in the kernel."""
-    token = RUNNING.set(running)
-    try:
-        return function(*arguments.args, **arguments.kwargs)
-    except BevelError:
-        raise
-    except Exception as error:
-        frames = [*traceback.walk_tb(error.__traceback__)]
-        own = [(x, line) for x, line in frames if x.f_code.co_filename == function.__code__.co_filename]
-        where = Location(own[-1][0].f_code.co_filename, own[-1][1]) if own else calling_line()
-        if frames[-1][0].f_globals.get("__name__", "").startswith("bevel."):
-            raise internal_error(f"{type(error).__name__}: {error}", where) from error
-        raise BevelError("bad-kernel", f"{type(error).__name__}: {error}", where) from error
-    finally:
-        RUNNING.reset(token)
-
-
-def _bound(name: str, signature: inspect.Signature, args: Any, named: Any) -> inspect.BoundArguments:
-    try:
-        return signature.bind(*args, **named)
-    except TypeError as error:
-        raise refusal(f"these arguments do not fit `{name}`: {error}") from None
-
-
-class VectorFunction:
-    def __init__(self, function: object) -> None:
-        self.function = _adopt("pl.vector_function", function)
-        self.signature = inspect.signature(self.function)
-        functools.update_wrapper(self, self.function)
-
-    def __call__(self, *args: Any, **named: Any) -> Any:
-        name, running = self.function.__name__, RUNNING.get()
-        arguments = _bound(name, self.signature, args, named)
-        if isinstance(running, VectorCall):
-            return _run(running, self.function, arguments)
-        block, mutexes = block_for(name), list[int]()
-        state = block.core.mask, block.control, block.overrules_casts
-
-        def passed(value: object) -> object:
-            if isinstance(value, tensors.GlobalTensor | TileGroup):
-                raise refusal(f"`{name}` takes tiles and scalars", "a vector function reaches only UB")
-            if isinstance(value, Tile):
-                mutexes.extend(value.mutexes)
-                return Pointer(value.place, value.dtype, value.shape, value.valid_shape)
-            return [*map(passed, value)] if isinstance(value, list | tuple) else value
-
-        def body(unit: vector_unit.VectorUnit) -> None:
-            call, loc = VectorCall(unit, block, *state), unit.loc
-            if _run(call, self.function, arguments) is not None:
-                raise BevelError("wrong-place", f"`{name}` returns a value, but its registers die with it", loc)
-            for _, where in call.unflushed.values():
-                message = "the last bytes of this store never reach UB"
-                raise BevelError("unfinished-store", message, where, "end it with `vf.store_unalign_post`")
-
-        arguments.arguments.update({key: passed(value) for key, value in arguments.arguments.items()})
-        return block.holding("V", mutexes, lambda: vector_unit.call(block.core, name, body))
-
-    def first_call(self) -> tuple[str, Location] | None:
-        code = self.function.__code__
-        for this, following in itertools.pairwise(dis.get_instructions(code)):
-            if this.argval in ("vf", "Vf") and following.opname in ("LOAD_ATTR", "LOAD_METHOD") and this.positions:
-                line = this.positions.lineno or code.co_firstlineno
-                return f"vf.{following.argval}", Location(code.co_filename, line)
-        return None
-
-
-def vector_function(fn: object = None, *, mode: str | None = None, max_threads: int | None = None) -> Any:
-    if mode not in (None, "simd") or max_threads is not None:
-        raise unsupported("a SIMT vector function is not supported")
-    return VectorFunction if fn is None else VectorFunction(fn)
-
-
-def inline(fn: object) -> FunctionType:
-    return _adopt("pl.inline", fn)
+    @property
+    def is_current(self) -> bool:
+        return all(fetch() is seen for fetch, seen in self.outer_names)
 
 
 class Kernel:
-    """`kernel[stream, blocks](...)` runs each block on a vector core of its own, one after another."""
+    """`kernel[stream, blocks](...)`. A block is a vector core, a cube core, or a cube core and two vector cores."""
 
-    def __init__(self, function: object, target: str | None, auto_mutex: bool, scope: Mapping[str, Any]) -> None:
-        self.function, self.target, self.auto_mutex = _adopt("pl.jit", function), target, auto_mutex
+    def __init__(
+        self, function: Any, target: str | None, auto_mutex: bool, keys: tiling_keys.Keys, scope: Mapping[str, Any]
+    ) -> None:
+        self.function, self.target, self.auto_mutex, self.keys = traceable("pl.jit", function), target, auto_mutex, keys
+        self.name, self.loc = function.__name__, Location(self.function.scope.file, self.function.definition.lineno)
         try:
-            self.signature = inspect.signature(self.function, eval_str=True, locals=scope)
+            self.signature = inspect.signature(function, eval_str=True, locals=scope)
         except NameError as error:
-            raise refusal(f"an annotation of `{self.function.__name__}` cannot be read: {error}") from None
-        self.estimate: Estimate | None = None  # of the last launch
-        functools.update_wrapper(self, self.function)
+            raise refusal(f"an annotation of `{self.name}` cannot be read: {error}") from None
+        self.compiled: dict[Hashable, _Compiled] = {}
+        self.fixes_numbers = False  # once a trace has needed one of them as a constant
+        functools.update_wrapper(self, function)
 
-    def __getitem__(self, launch: Any) -> Callable[..., None]:
-        parts = launch if isinstance(launch, tuple) else (None, launch)
-        if len(parts) != 2 or not isinstance(parts[1], int | np.integer) or not 1 <= parts[1] <= _MAX_BLOCKS:
-            message = f"a launch is `kernel[stream, blocks]`, with 1 to {_MAX_BLOCKS} blocks, not {launch!r}"
+    def __getitem__(self, given: Any) -> Callable[..., None]:
+        _, blocks, *keys = given if isinstance(given, tuple) and len(given) > 1 else (None, given)
+        if not isinstance(blocks, int | np.integer) or not 1 <= blocks <= _MAX_BLOCKS:
+            message = f"a launch is `kernel[stream, blocks]`, with 1 to {_MAX_BLOCKS} blocks, not {given!r}"
             raise BevelError("bad-grid", message, calling_line())
-        return functools.partial(self._launch, int(parts[1]))
+        return functools.partial(self._launch, int(blocks), self.keys.constants(keys))
 
     def __call__(self, *args: Any, **named: Any) -> None:
-        self._launch(1, *args, **named)
+        self[1](*args, **named)
+
+    def sources(self, *args: Any, **named: Any) -> list[Source]:
+        return [self._prepare(self.keys.constants([]), args, named)[0].source]
 
     def _check_target(self) -> None:
-        target = next((x for x in (asked_for(), self.target) if x not in (None, A950.name)), None)
-        if target is None:
+        """The tools run a program on the CPU target unless they are told otherwise."""
+        asked = None if launch.watchers and targets.asked_for() == targets.DEFAULT else targets.asked_for()
+        if (target := next((x for x in (asked, self.target) if x not in (None, A950.name)), None)) is None:
             return
-        seen = inspect.getclosurevars(self.function)
-        calls = (x.first_call() for x in {**seen.globals, **seen.nonlocals}.values() if isinstance(x, VectorFunction))
-        name, where = next(filter(None, calls), ("pl.jit", calling_line()))
-        message = f"the target {check_name(target)} has no `{name}`: PyPTO Pro runs only on {A950.name}"
+        name, where = _first_vector_call(self.function) or ("pl.jit", calling_line())
+        message = f"the target {targets.check_name(target)} has no `{name}`: PyPTO Pro runs only on {A950.name}"
         raise BevelError("unsupported-op", message, where, f"use `bevel run --target {A950.name}`")
 
-    def _argument(self, name: str, value: object, logs: list[Any]) -> object:
-        parameter = self.signature.parameters[name]
-        if isinstance(declared := parameter.annotation, tensors.Declared):
-            return tensors.bind(name, value, declared, logs)
-        if isinstance(declared, DataType):
-            number = checked(self.function.__name__, parameter.replace(annotation=float), value)
-            return bool(number) if declared.c_name == "bool" else declared.number(number)
-        if hasattr(value, "dtype") and hasattr(value, "shape") and not isinstance(value, np.generic):
-            raise refusal(f"`{name}` is given a tensor, so it must be annotated", "write `pl.Tensor[shape, dtype]`")
-        return value
-
-    def _launch(self, blocks: int, /, *args: Any, **named: Any) -> None:
-        if RUNNING.get() is not None:
-            raise misplaced("a kernel cannot launch a kernel")
+    def _launch(self, blocks: int, constants: Mapping[str, Any], /, *args: Any, **named: Any) -> None:
+        if TRACE.get() is not None:
+            raise fault("wrong-place", "a kernel cannot launch a kernel")
         self._check_target()
-        arguments, logs = _bound(self.function.__name__, self.signature, args, named), list[Any]()
-        group = Group(_CHIP, ["vector"] * blocks)
+        launcher, binding = self._prepare(constants, args, named)
         try:
-            with np.errstate(all="ignore"):
-                given = {name: self._argument(name, value, logs) for name, value in arguments.arguments.items()}
-                for number, core in enumerate(group.cores):
-                    core.saturates = False
-                    arguments.arguments.update({name: _own_copy(value) for name, value in given.items()})
-                    _run(Block(core, number, blocks, self.auto_mutex), self.function, arguments)
-                    group.finish()
+            launcher.launch(blocks, 1, 1, binding.args)
         except BevelError as error:
-            error.notes = [*error.notes, *[_IN_PYPTO] * ("SetFlag" in (error.hint or ""))]
+            said = f"{error.message} {error.hint}"
+            error.notes = [*error.notes, *(f"note: {note}" for words, note in _NOTES.items() if words in said)]
             raise
-        self.estimate = Estimate.of(group)
-        if os.environ.get("BEVEL_PERFETTO"):
-            from bevel.targets.ascend.target import perfetto_launches
 
-            launches = perfetto_launches()
-            launches += [(self.function.__name__, self.estimate)] * (len(launches) < _MAX_RECORDED)
+    def _prepare(self, constants: Mapping[str, Any], args: Any, named: Any) -> tuple[launch.Launcher, Binding]:
+        binding = Binding(self.name, self.signature, self.function.bound(args, named), self.fixes_numbers)
+        key = binding.key and (binding.key, tuple(constants.items()))
+        if (found := self.compiled.get(key)) and found.is_current:
+            return found.launcher, binding
+        try:
+            compiled = self._compile(binding, constants)
+        except BevelError as error:
+            if error.name != NOT_A_CONSTANT or self.fixes_numbers:
+                raise
+            self.fixes_numbers = True
+            return self._prepare(constants, args, named)
+        self.compiled.update({key: compiled} if key else {})
+        return compiled.launcher, binding
+
+    def _compile(self, binding: Binding, constants: Mapping[str, Any]) -> _Compiled:
+        params = tuple(Value(Type(dtype), name) for dtype, name in zip(binding.dtypes, binding.names))
+        b, traces, attrs = BoundedBuilder(), list[Trace](), dict[str, Any](chip=A950.name, explicit=A950.name)
+
+        def on(core: str, is_mixed: bool) -> None:
+            traces.append(trace := Trace(core, is_mixed, self.auto_mutex, constants, b, dict(FIRST_STATE)))
+            _run(trace, lambda: self.function.run(binding.values(params)))
+
+        def on_both(*_: Value) -> None:
+            cube = b.region([], lambda: on("cube", True))
+            attrs["vector_cores"] = 2 * ("vector" in traces[-1].sections)
+            vector = b.region([], lambda: on("vector", True)) if attrs["vector_cores"] else Region([], [])
+            b.emit(CORES, regions=[cube, vector])
+
+        try:
+            body = b.region(params, lambda *_: on("vector", False))
+        except NeedsCube:
+            body = b.region(params, on_both)
+        kernel = nodes.Kernel(self.name, without_dead_code(body), attrs, loc=self.loc)
+        verify(kernel := kernel.with_attrs(written=written_positions(kernel)))
+        source = Source(to_text(kernel, True), lambda: kernel, target=A950.name)
+        return _Compiled(launch.Launcher(source, binding.names), [x for y in traces for x in y.outer_names.values()])
 
 
-def _own_copy(value: object) -> object:
-    """A block may change a tensor's strides, or a field of its tiling."""
-    return dataclasses.replace(value) if dataclasses.is_dataclass(value) and not isinstance(value, type) else value
+def _run(trace: Trace, action: Callable[[], object]) -> None:
+    """PyPTO compiles this code, so whatever Python objects to is a fault in the kernel."""
+    token = TRACE.set(trace)
+    try:
+        action()
+    except NeedsCube:
+        raise
+    except BevelError as error:
+        error.location = trace.loc or error.location
+        raise
+    except Exception as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        module, message = frame.f_globals.get("__name__", ""), f"{type(error).__name__}: {error}"
+        if module.startswith("bevel.") and not module.endswith(("tracer.expressions", "tracer.statements")):
+            raise internal_error(message, trace.loc) from error
+        raise BevelError("bad-kernel", message, trace.loc) from error
+    finally:
+        TRACE.reset(token)
 
 
-def jit(fn: object = None, *, arch: str | None = None, auto_mutex: bool = True, **options: object) -> Any:
+def _first_vector_call(kernel: Function) -> tuple[str, Location] | None:
+    named = (kernel.scope.fetch(x.id) for x in ast.walk(kernel.definition) if isinstance(x, ast.Name))
+    for function in (x.function for x in named if isinstance(x, VectorFunction)):
+        calls = [
+            x for x in ast.walk(function.definition) if getattr(getattr(x, "value", None), "id", "") in ("vf", "Vf")
+        ]
+        for call in sorted((x for x in calls if isinstance(x, ast.Attribute)), key=lambda x: x.lineno):
+            return f"vf.{call.attr}", Location(function.scope.file, call.lineno)
+    return None
+
+
+def inline(fn: object) -> object:
+    """Every function that a kernel calls is inlined."""
+    traceable("pl.inline", fn)
+    return fn
+
+
+def jit(
+    fn: object = None,
+    *,
+    arch: str | None = None,
+    auto_mutex: bool = True,
+    tiling_key: type | None = None,
+    datatype: Mapping[str, str] | None = None,
+    **options: object,
+) -> Any:
     for option, value in options.items():
-        if value and option not in ("name", "timeout", "compile_timeout", "sanitizer"):  # these change no result
+        if value and option not in _HINTS:
             raise unsupported(f"the option `{option}` of `pl.jit` is not supported")
     if arch is not None and arch not in _ARCHITECTURES:
         raise refusal(f"there is no `arch` {arch!r}", "the 950 is `a5`")
-    target, scope = _ARCHITECTURES.get(arch or ""), dict(sys._getframe(1).f_locals)
-    decorate = functools.partial(Kernel, target=target, auto_mutex=auto_mutex, scope=scope)
+    target, keys, scope = (
+        _ARCHITECTURES.get(arch or ""),
+        tiling_keys.Keys(tiling_key, datatype),
+        dict(sys._getframe(1).f_locals),
+    )
+    decorate = functools.partial(Kernel, target=target, auto_mutex=auto_mutex, keys=keys, scope=scope)
     return decorate if fn is None else decorate(fn)

@@ -1,36 +1,33 @@
-"""Tensors in GM: their annotations, the arguments that fill them, and views of them."""
+"""Tensors in GM: their annotations, and views of them."""
 
 from __future__ import annotations
 
-import contextlib
-import math
-import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import itertools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from bevel.errors import BevelError, calling_line
-from bevel.frontends.pypto.dtypes import NUMBERS, DataType
+from bevel.frontends.pypto.calls import Operand, integers, issue, outside_functions
+from bevel.frontends.pypto.dtypes import DataType
 from bevel.frontends.pypto.enums import TensorLayout
-from bevel.frontends.pypto.running import Block, block_for, unsupported
-from bevel.frontends.pypto.tiles import Tile, integers, read_element, write_element
-from bevel.ir.types import row_major_strides
-from bevel.runtime.arguments import storage_of
-from bevel.runtime.tensors import address_of, is_torch_tensor
+from bevel.frontends.pypto.tiles import Tile, element_of, require_scalars
+from bevel.frontends.pypto.tracer.merging import Cells, Traced
+from bevel.frontends.pypto.tracer.scalars import Int, Real, value_of
+from bevel.frontends.pypto.tracer.tracing import Trace, current
+from bevel.ir import ops
+from bevel.ir.nodes import Value
+from bevel.ir.types import I64, pointer_to
 from bevel.targets.ascend.scripting.arguments import refusal
-from bevel.targets.ascend.simulator import memory
 
 DIRECTIONS = ("Input", "Output")
-_HOST_NAMES = {"float8_e4m3fn": "fp8_e4m3fn_t", "float8_e5m2": "fp8_e5m2_t", "float8_e8m0fnu": "fp8_e8m0_t"}
-_HOST_NAMES |= {"float4_e2m1fn_x2": "fp4x2_e2m1_t", "bool": "bool"}
 
 
 @dataclass(frozen=True)
 class Declared:
     dtype: DataType
     shape: Sequence[object] | None = None  # None for a pointer
+    refused: tuple[object, ...] = ()  # what else it says, such as another layout
 
 
 class Tensor:
@@ -40,11 +37,7 @@ class Tensor:
         shape, dtype, *rest = parts if isinstance(parts, tuple) and len(parts) > 1 else (None, None)
         if not isinstance(shape, list | tuple) or not isinstance(dtype, DataType):
             raise refusal("write `pl.Tensor[[rows, columns], dtype]`")
-        if others := [x for x in rest if x not in (TensorLayout.ND, *DIRECTIONS)]:
-            raise unsupported(
-                f"a tensor that is declared with `{others[0]}` is not supported", "use the layout `pl.ND`"
-            )
-        return Declared(dtype, shape)
+        return Declared(dtype, shape, tuple(x for x in rest if x not in (TensorLayout.ND, *DIRECTIONS)))
 
 
 class Ptr:
@@ -59,97 +52,74 @@ class Scalar:
         return dtype
 
 
-@dataclass(eq=False, repr=False)
-class GlobalTensor:
-    place: memory.Tensor
+@dataclass(frozen=True, eq=False, repr=False)
+class GlobalTensor(Traced):
+    pointer: Value
     dtype: DataType
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    log: memory.HostLog  # the accesses to its allocation, by every core
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]  # by which offsets count
+    cells: Cells  # those by which a copy walks, which `set_stride` changes
 
-    def element(self, index: object) -> memory.Tensor:
+    @classmethod
+    def of(cls, pointer: Value, dtype: DataType, shape: Sequence[Any], strides: Sequence[Any] = ()) -> GlobalTensor:
+        """Without strides it is contiguous."""
+        strides = tuple(strides or [*itertools.accumulate(shape[:0:-1], operator.mul, initial=1)][::-1])[: len(shape)]
+        return cls(pointer, dtype, tuple(shape), strides, Cells.new(steps=strides))
+
+    def moved(self, elements: Any) -> Value:
+        return current().b(ops.ADDPTR, self.pointer, value_of(elements, I64))
+
+    def element(self, index: object) -> Value:
         """One integer counts elements from the start."""
         at = integers("an offset", index)
         if len(at) not in (1, len(self.shape)):
             raise refusal(f"a tensor of {len(self.shape)} axes takes as many offsets, not {len(at)}")
-        return self.place.moved(at[0] if len(at) != len(self.shape) else sum(map(math.prod, zip(at, self.strides))))
-
-    @contextlib.contextmanager
-    def logged(self, block: Block) -> Iterator[None]:
-        block.core.host_log = self.log
-        yield
-        block.core.host_log = memory.HostLog()
+        return self.moved(at[0] if len(at) != len(self.shape) else sum(map(operator.mul, at, self.strides)))
 
     def __getitem__(self, index: object) -> Any:
-        with self.logged(block_for("pl.getval")):
-            return read_element(self.element(index), self.dtype, ())
+        require_scalars(self.dtype)
+        return self.dtype.widened(
+            outside_functions("pl.getval").b(ops.LOAD, self.element(index), shape=(), volatile=True)
+        )
 
-    def __setitem__(self, index: object, value: float) -> None:
-        with self.logged(block_for("pl.setval")):
-            write_element(self.element(index), self.dtype, (), value)
-
-
-def _fits(shape: tuple[int, ...], declared: Sequence[object]) -> bool:
-    if declared and declared[-1] is ...:
-        shape, declared = shape[: len(declared) - 1], declared[:-1]
-    return len(shape) == len(declared) and all(not isinstance(n, int) or n == x for x, n in zip(shape, declared))
+    def __setitem__(self, index: object, value: Any) -> None:
+        outside_functions("pl.setval")
+        require_scalars(self.dtype)
+        place = Operand(self.element(index), self.dtype.held_as)
+        issue("SetValue", place, element_of(self.dtype, value))
 
 
-def bind(name: str, value: Any, declared: Declared, logs: list[tuple[int, int, memory.HostLog]]) -> GlobalTensor:
-    """`logs` has the bounds of the allocations so far, each with its log."""
-    if not is_torch_tensor(value) and not isinstance(value, np.ndarray):
-        raise refusal(f"`{name}` must be a tensor, not {type(value).__name__}")
-    if is_torch_tensor(value):
-        is_fit = value.layout == sys.modules["torch"].strided and value.is_contiguous()
-    else:
-        is_fit = value.flags.c_contiguous and value.flags.writeable
-    if not is_fit:
-        raise refusal(f"`{name}` must be contiguous and writable", "call `.contiguous()` on it")
-    (low, high), start = storage_of(name, value), address_of(value)
-    shape, found, end = tuple(value.shape), str(value.dtype).removeprefix("torch."), start + value.nbytes
-    dtype, number = declared.dtype, next((x for element, x in NUMBERS.items() if element.name == found), None)
-    holds_bytes = (not dtype.is_number and found in ("uint8", "int8")) or _HOST_NAMES.get(found, "") == dtype.c_name
-    is_untyped = declared.shape is None and dtype.is_integer and dtype.size == 1
-    if not (holds_bytes or is_untyped or (number and number.passes_for(dtype))):
-        raise BevelError("bad-argument", f"`{name}` is declared as {dtype}, but it is of {found}", calling_line())
-    if declared.shape is None:
-        shape = ((end - start) // dtype.size,)
-    elif not _fits(shape, declared.shape):
-        wanted = ", ".join(map(str, declared.shape))
-        raise refusal(f"`{name}` is declared with the shape [{wanted}], but it has {list(shape)}")
-    log = next((log for first, last, log in logs if first < high and low < last), memory.HostLog())
-    logs.append((low, high, log))
-    place = memory.Tensor(None, dtype.element, start, (start, end), low)
-    return GlobalTensor(place, dtype, shape, row_major_strides(shape), log)
+def make_ptr(trace: Trace, ptr: GlobalTensor, dtype: DataType | None = None) -> GlobalTensor:
+    """It reaches to the end of its argument."""
+    dtype = dtype or ptr.dtype
+    return GlobalTensor.of(trace.b.bitcast(ptr.pointer, pointer_to(dtype.in_ir)), dtype, [-1])
 
 
-def make_ptr(block: Block, ptr: GlobalTensor, dtype: DataType | None = None) -> GlobalTensor:
-    place = ptr.place._replace(dtype=(dtype or ptr.dtype).element)
-    count = (place.bounds[1] - place.address) // place.dtype.itemsize
-    return GlobalTensor(place, dtype or ptr.dtype, (count,), (1,), ptr.log)
-
-
-def addptr(block: Block, ptr: GlobalTensor, offset: int) -> GlobalTensor:
-    return make_ptr(block, replace(ptr, place=ptr.place.moved(offset)))
+def addptr(trace: Trace, ptr: GlobalTensor, offset: Int) -> GlobalTensor:
+    return GlobalTensor.of(ptr.moved(*integers("an offset", offset, None)), ptr.dtype, [-1])
 
 
 def make_tensor(
-    block: Block, ptr: GlobalTensor, shape: object, stride: object = None, dtype: DataType | None = None
+    trace: Trace, ptr: GlobalTensor, shape: object, stride: object = None, dtype: DataType | None = None
 ) -> GlobalTensor:
-    view = replace(make_ptr(block, ptr, dtype), shape=integers("a tensor's shape", shape))
-    set_stride(block, view, row_major_strides(view.shape) if stride is None else stride)
-    return view
+    start, extents = make_ptr(trace, ptr, dtype), integers("a tensor's shape", shape)
+    return GlobalTensor.of(start.pointer, start.dtype, extents, () if stride is None else _strides(extents, stride))
 
 
-def set_stride(block: Block, tensor: GlobalTensor, stride: object) -> None:
-    if len(strides := integers("a stride", stride)) != len(tensor.shape):
-        raise refusal(f"a tensor of {len(tensor.shape)} axes takes as many strides, not {len(strides)}")
-    tensor.strides = strides
+def _strides(shape: Sequence[Any], stride: object) -> tuple[Any, ...]:
+    if len(strides := integers("a stride", stride)) != len(shape):
+        raise refusal(f"a tensor of {len(shape)} axes takes as many strides, not {len(strides)}")
+    return strides
 
 
-def getval(block: Block, container: Tile | GlobalTensor, offset: int) -> Any:
+def set_stride(trace: Trace, tensor: GlobalTensor, stride: object) -> None:
+    """As in PyPTO, it moves the later rows of a copy, and not the first."""
+    tensor.cells["steps"] = _strides(tensor.shape, stride)
+
+
+def getval(trace: Trace, container: Tile | GlobalTensor, offset: Int) -> Any:
     return container[offset]
 
 
-def setval(block: Block, container: Tile | GlobalTensor, offset: int, value: float) -> None:
+def setval(trace: Trace, container: Tile | GlobalTensor, offset: Int, value: Real) -> None:
     container[offset] = value

@@ -23,11 +23,12 @@ from bevel.targets.ascend.instructions import core_regions
 from bevel.targets.ascend.isa.registers.unit import PREFIX
 from bevel.targets.ascend.lower.tiles import BURSTS
 from bevel.targets.ascend.machine import chip_of
-from bevel.targets.ascend.ops import INSTRUCTION, VECTOR_FUNCTION
+from bevel.targets.ascend.ops import INSTRUCTION, PRINTF, SERIAL_FUNCTION, VECTOR_FUNCTION
 from bevel.targets.ascend.passes.atomics import Atomics
 from bevel.targets.ascend.passes.strides import is_strided
 from bevel.targets.ascend.schedule.memory import memory_plan
 from bevel.targets.ascend.schedule.notes import schedule_notes
+from bevel.targets.ascend.simulator.explicit import simulate_explicit
 from bevel.targets.ascend.simulator.profile import Profile, profile
 from bevel.targets.ascend.simulator.programs import storages_of
 
@@ -51,12 +52,23 @@ def describe(lowering: Lowering) -> Iterator[Insight]:
                 yield Note(op.loc, "vector mask", _MASKS[op.attrs["lanes"]])
             elif op.kind is VECTOR_FUNCTION:
                 yield Note(op.loc, "registers", _summary_of(op))
+    if explicit := lowering.record("restore_state"):
+        yield from _explicit_notes(explicit.before)
     yield from schedule_notes(lowering)
     if planned := lowering.record("plan_npu_memory"):
         yield from _memory(planned.before)
     if run:
         yield Note(None, "time", run.estimate.summary())
         yield run.estimate.picture()
+
+
+def _explicit_notes(kernel: Kernel) -> Iterator[Note]:
+    for op in kernel.body.walk():
+        if op.kind in (VECTOR_FUNCTION, SERIAL_FUNCTION):
+            yield Note(op.loc, "registers", _summary_of(op))
+    vectors = ("", "a vector core", "two vector cores")[kernel.attrs.get("vector_cores", 1)]
+    cores = " and ".join(filter(None, ("a cube core" * (len(core_regions(kernel)) > 1), vectors)))
+    yield Note(None, "machine", f"{chip_of(kernel).name}, on {cores} for each block")
 
 
 def _scalar_loops(kernel: Kernel, run: Profile | None) -> Iterator[Note]:
@@ -98,12 +110,18 @@ def _memory(kernel: Kernel) -> Iterator[Insight]:
     yield Note(None, "machine", "; ".join([f"{chip.name}, on {cores} for each program", *uses]))
 
 
+def _prints(kernel: Kernel) -> bool:
+    return any(
+        op.kind in (ops.PRINT, PRINTF) or op.attrs.get("name", "").startswith("Dump") for op in kernel.body.walk()
+    )
+
+
 def _profiled(kernel: Kernel, lowering: Lowering, grid: tuple[int, int, int]) -> Profile | None:
     """It simulates the launch on copies of the arguments."""
     packer = Packer(kernel.attrs["signature"], [param.name or "" for param in lowering.first.params])
     block = bytearray(packer.checked(*grid, lowering.args))
     slots, copies = packer.slots(block), {}
-    if ANYWHERE in storages_of(kernel, slots) or kernel.body.holds(ops.PRINT):
+    if ANYWHERE in storages_of(kernel, slots) or _prints(kernel):
         return None
     for k in pointer_slots(kernel):
         address, start, end = slots[k : k + 3]
@@ -112,6 +130,8 @@ def _profiled(kernel: Kernel, lowering: Lowering, grid: tuple[int, int, int]) ->
         moved = copies[start, end].ctypes.data - start
         struct.pack_into("<3q", block, 8 * k, address + moved, start + moved, end + moved)
     try:
+        if "explicit" in kernel.attrs:
+            return Profile(simulate_explicit(kernel, grid[0], bytes(block)), Counter())
         return profile(kernel, grid, bytes(block), storages_of(kernel, packer.slots(block)))
     except (BevelError, ops.AssumptionFailed):  # the launch itself will say so, or move on to another variant
         return None

@@ -102,13 +102,15 @@ A2 = Chip(
     mutexes=0,
     l0a_is_nz=False,
 )
+_TABLES = {"bt": Space("cube", 4 * KIB, 64, "C2"), "fb": Space("cube", 4 * KIB, 128, "C2PIPE2GM")}  # biases, scales
 A950 = Chip(
     name="ascend-950",
     flag="dav-3510",
     cube_cores=28,
     megahertz=1650,
-    spaces=_spaces(248 * KIB, 512 * KIB, 256 * KIB),
-    bytes_per_cycle=_A2_RATES | {("l1", "l0b"): 256, ("l0c", "ub"): 128},  # no fit is published for its GM
+    spaces=_spaces(248 * KIB, 512 * KIB, 256 * KIB) | _TABLES,
+    bytes_per_cycle=_A2_RATES
+    | {("l1", "l0b"): 256, ("l0c", "ub"): 128, ("ub", "l1"): 128},  # no fit is published for its GM
     float_depth=1,
     has_registers=True,
     mutexes=28,

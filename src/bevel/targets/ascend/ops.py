@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+import re
+from typing import Any, Literal
 
+from bevel.errors import BevelError, printable
 from bevel.ir import numerics, ops
 from bevel.ir.levels import WHOLE_OPS, Level
-from bevel.ir.nodes import Effect, Op
+from bevel.ir.nodes import Effect, Machine, Op
 from bevel.ir.ops.rules import (
     Extents,
     Flag,
@@ -20,7 +22,7 @@ from bevel.ir.ops.rules import (
     infer_side_by_side,
     operands,
 )
-from bevel.ir.types import I1, I8, I32, DType, Type, squeezed
+from bevel.ir.types import I1, I8, I32, I64, DType, Type, squeezed
 
 
 def _infer_padded(op: Op) -> list[Type]:
@@ -49,16 +51,16 @@ def _infer_instruction(op: Op) -> list[Type]:
     tiles = {x.type for x in op.args if x.shape and not x.type.scope}
     expect(op.attrs["name"] and tiles <= {_REGISTER, _MASK_REGISTER}, "it takes no tiles")
     expect(len(op.many("mask")) == (op.attrs.get("lanes", "all") != "all"), "its mask does not fit its `lanes`")
-    return [_MASK_REGISTER if op.attrs["result"] == "mask" else _REGISTER] if "result" in op.attrs else []
+    return [_MASK_REGISTER if op.attrs[x] == "mask" else _REGISTER for x in ("result", "second") if x in op.attrs]
 
 
 # Issues the instruction `name`. A tensor on the chip is a buffer and an offset, and `types` says how each tensor is
 # read. A vector instruction needs the mask to enable `all` lanes, the `first` few of each repeat, or a `count`.
 # `in_step`: its result may overwrite an operand. `in_order`: it needs no barrier after its like. `private`: what it
 # touches in GM is the kernel's workspace, which cross-core flags look after. `result` is the element type of the
-# register that it loads.
+# register that it loads, and `second` that of a second one.
 _ATTRS: dict[str, object] = {"name": str, "result": str, "types": tuple[str, ...], "mode": tuple[str, ...]}
-_ATTRS |= {"lanes": Literal["all", "first", "count"]} | flags("in_step", "in_order", "private")
+_ATTRS |= {"second": str, "lanes": Literal["all", "first", "count"]} | flags("in_step", "in_order", "private")
 INSTRUCTION = declare_lowered(
     "instruction", _infer_instruction, Effect.ORDERS | Effect.READS_BUFFER, attrs=_ATTRS, named=("mask",)
 )
@@ -72,7 +74,38 @@ def _infer_vector_function(op: Op) -> list[Type]:
 
 
 # One piece of work for the vector pipe. Its loops count from 0 by 1, and no iteration reads what an earlier one stored.
-VECTOR_FUNCTION = declare_lowered("vector_function", _infer_vector_function, Effect.ORDERS, regions=(1,))
+_FUNCTION: dict[str, Any] = {"regions": (1,), "attrs": {"label": str}}
+VECTOR_FUNCTION = declare_lowered("vector_function", _infer_vector_function, Effect.ORDERS, **_FUNCTION)
+# One that makes no such promise, and may branch. Only its barriers order its accesses.
+SERIAL_FUNCTION = declare_lowered("serial_function", _infer_vector_function, Effect.ORDERS, **_FUNCTION)
+# What `Squeeze` has counted, once the vector functions so far have run.
+SQUEEZED_BYTES = declare_lowered("squeezed_bytes", lambda op: [Type(I64)], Effect.ORDERS)
+
+
+def _expect(machine: Machine, op: Op) -> None:
+    if not machine[op.condition]:
+        message = op.attrs["text"]
+        for value in op.values:
+            message = message.replace("{}", str(machine[value]), 1)
+        raise BevelError(op.attrs["fault"], message, op.loc, op.attrs.get("hint"))
+
+
+# A rule that an NPU does not check. If it is broken, the simulator stops, with a value in the place of each `{}`.
+_TEXTS = dict.fromkeys(("fault", "text", "hint"), str)
+EXPECT = declare_lowered(
+    "expect", lambda op: [], Effect.ORDERS, execute=_expect, attrs=_TEXTS, operands="condition *values"
+)
+
+
+def _printf(machine: Machine, op: Op) -> None:
+    forms, values = FORMAT.findall(op.attrs["text"]), [machine[x].item() for x in op.args]
+    text = op.attrs["text"] % tuple(x % 2**64 if form[-1] in "ux" else x for form, x in zip(forms, values))
+    print("\n".join(map(printable, text.split("\n"))), end="")
+
+
+# Integers are i64 and floats f32. A `%` in the text starts a conversion, unless it is doubled.
+FORMAT = re.compile(r"(?<!%)(?:%%)*%[-+ #0]*\d{0,3}(?:\.\d{1,2})?[diuxf]")
+PRINTF = declare_lowered("printf", lambda op: [], Effect.ORDERS, execute=_printf, attrs={"text": str})
 
 # A cube core runs the first region while a vector core runs the second.
 CORES = declare_lowered("cores", infer_side_by_side, Effect.ORDERS, regions=(2,), is_concurrent=True)

@@ -17,6 +17,7 @@ from bevel.targets.ascend.cube.placement import place_matmuls
 from bevel.targets.ascend.cube.share_rows import share_rows
 from bevel.targets.ascend.cube.split_programs import split_programs
 from bevel.targets.ascend.cube.stages import overlap_cores
+from bevel.targets.ascend.explicit import restore_state
 from bevel.targets.ascend.fit.spill import spill_buffers
 from bevel.targets.ascend.fit.strip_mine import strip_mine
 from bevel.targets.ascend.fit.temporaries import bound_temporaries
@@ -111,3 +112,5 @@ PIPELINES = {
     A2.name: _pipeline(bind_a2, (bound_temporaries,), (set_vector_masks, hoist_masks)),
     A950.name: _pipeline(bind_950, (fuse_vector_loops,), ()),
 }
+# For kernels that enter as instruction IR, with their addresses and their flags in place.
+EXPLICIT_PIPELINE = (restore_state, disable_saturation, expand_scalars, make_packed_api)

@@ -20,7 +20,8 @@ from bevel.runtime.program import Launch, Source, Target
 from bevel.targets.ascend.describe import describe
 from bevel.targets.ascend.emit.emitter import emit, emit_library
 from bevel.targets.ascend.emit.project import emit_project
-from bevel.targets.ascend.pipeline import PIPELINES
+from bevel.targets.ascend.pipeline import EXPLICIT_PIPELINE, PIPELINES
+from bevel.targets.ascend.simulator.explicit import simulate_explicit
 from bevel.targets.ascend.simulator.programs import MAX_PROGRAMS, simulate, storages_of
 from bevel.targets.ascend.simulator.stages import emulate
 from bevel.targets.ascend.simulator.timeline import Estimate, as_perfetto
@@ -30,7 +31,8 @@ _recorded: dict[Path, list[tuple[str, Estimate]]] = {}
 
 
 def _prepare(steps: Sequence[Pass], source: Source, names: Sequence[str], options: Options) -> Launch:
-    kernel = lower(source.kernel, steps, options)
+    is_explicit = "explicit" in source.kernel.attrs
+    kernel = lower(source.kernel, EXPLICIT_PIPELINE if is_explicit else steps, options)
     packer = Packer(kernel.attrs["signature"], names)
 
     def launch(x: int, y: int, z: int, args: Sequence[Any], stream: int | None = None) -> str | None:
@@ -38,9 +40,12 @@ def _prepare(steps: Sequence[Pass], source: Source, names: Sequence[str], option
             raise BevelError(
                 "bad-grid", f"the grid {(x, y, z)} is too large for an NPU", kernel.loc, "use larger tiles"
             )
-        block, launches = packer.pack(x, y, z, args), perfetto_launches()
+        block, launches = packer.pack(x, y, z, args), _perfetto_launches()
         try:
-            estimate = simulate(kernel, (x, y, z), block, storages_of(kernel, packer.slots(block)))
+            if is_explicit:
+                estimate = simulate_explicit(kernel, x, block)
+            else:
+                estimate = simulate(kernel, (x, y, z), block, storages_of(kernel, packer.slots(block)))
         except ops.AssumptionFailed as failure:
             return failure.assumption
         estimates.report(estimate.timing)
@@ -50,7 +55,7 @@ def _prepare(steps: Sequence[Pass], source: Source, names: Sequence[str], option
     return launch
 
 
-def perfetto_launches() -> list[tuple[str, Estimate]]:
+def _perfetto_launches() -> list[tuple[str, Estimate]]:
     """The list that goes into the file BEVEL_PERFETTO when the program ends."""
     if not (name := os.environ.get("BEVEL_PERFETTO", "").strip()):
         return []
@@ -79,6 +84,7 @@ FOR_A2, FOR_950 = (
         emulate=emulate,
         emit_library=emit_library,
         emit_project=emit_project,
+        explicit_pipeline=EXPLICIT_PIPELINE,
     )
     for name, steps in PIPELINES.items()
 )

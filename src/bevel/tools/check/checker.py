@@ -18,6 +18,8 @@ from bevel.tools.check.shadow import Shadow
 _kernels: weakref.WeakKeyDictionary[Source, CheckedKernel] = weakref.WeakKeyDictionary()
 _open: list[Checker] = []
 _one_at_a_time = threading.RLock()
+_KINDS_OF_FAULTS = {"out-of-range": "out-of-bounds", "hazard": "race", "shared-cache-line": "race"}
+_KINDS_OF_FAULTS |= dict.fromkeys(("poison-reaches-gm", "poison-reaches-mmad", "poison-read"), "undefined-lane")
 
 
 class Checker:
@@ -53,11 +55,29 @@ class Checker:
             known.related += [other for other in finding.related if other.location[:3] not in places]
 
 
+def _simulate(checker: Checker, attempt: launch.Attempt, proceed: launch.Proceed) -> str | None:
+    """A kernel in a target's own instructions is checked by that target's simulator, which stops at the first fault."""
+    checker.launches += 1
+    try:
+        return proceed()
+    except BevelError as fault:
+        if fault.location is None or fault.name == "internal" or fault.name.startswith("unsupported"):
+            raise
+        kind, name = _KINDS_OF_FAULTS.get(fault.name, fault.name), attempt.source.kernel.name
+        notes = ["the launch stopped here, so its outputs are incomplete"]
+        checker._record(
+            Finding(kind, fault.location, name, fault.message, fault.hint or "mend it, and check again", notes)
+        )
+        return None
+
+
 @launch.checks_accesses
 def _watch(attempt: launch.Attempt, proceed: launch.Proceed) -> str | None:
     with _one_at_a_time:
         if not _open:
             return proceed()
+        if "explicit" in attempt.source.kernel.attrs:
+            return _simulate(_open[-1], attempt, proceed)
         if attempt.source not in _kernels:
             _kernels[attempt.source] = CheckedKernel(attempt.source, attempt.names)
         checker = _open[-1]

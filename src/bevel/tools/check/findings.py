@@ -43,7 +43,7 @@ class Finding:
         gutter = " " * max(len(str(place.line)) for place in places)
         lines = [f"{self.severity}[{self.kind}]: {self.message}", *excerpt(self.location, gutter)]
         callers = (f"called from {caller}" for caller in call_chain(self.location.caller))
-        notes = [*self.notes, f"{counted(self.count, 'lane')} in all", *callers]
+        notes = [*self.notes, *[f"{counted(self.count, 'lane')} in all"] * bool(self.count), *callers]
         lines += [f"{gutter} = note: {note}" for note in notes]
         for other in self.related:
             lines += [f"note: {other.message}", *excerpt(other.location, gutter)]

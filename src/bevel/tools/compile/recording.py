@@ -14,6 +14,7 @@ import numpy as np
 
 from bevel.analysis.footprints import Footprint, whole_footprint
 from bevel.driver.launch import Attempt, Proceed
+from bevel.driver.targets import target_named
 from bevel.ir import ops
 from bevel.ir.nodes import Kernel
 from bevel.ir.types import BF16, Array, DType
@@ -124,7 +125,10 @@ class _Layout:
     def _run(self, starts: Sequence[int]) -> None:
         """What atomics give can depend on the order of the programs. Where it does, Ascend runs them in turn."""
         args = [Placed(*(starts[x.buffer] + y for y in x[1:])) if isinstance(x, Pointer) else x for x in self.args]
-        source, names, _, options, grid, _ = self.attempt
+        source, names, target, options, grid, _ = self.attempt
+        if "explicit" in self.kernel.attrs:  # no other target can run it
+            target_named(target).prepare(source, names, options)(*grid, args)
+            return
         options = dataclasses.replace(options, arch="native", specialised=())
         in_order = self.kernel.body.holds(ops.ATOMIC)
         while failed := build(source, names, options, in_order).launch(*grid, args):

@@ -34,4 +34,4 @@ def _install_for_torch() -> None:
     after_import("torch._dynamo", compiling.install)
     after_import("triton.testing", cuda_api.time_without_graphs)
     after_import("triton.runtime.jit", lambda: tensors.step_aside("triton.runtime.jit:JITFunction", "run"))
-    after_import(pypto := "bevel.frontends.pypto.tensors", lambda: tensors.step_aside(f"{pypto}:", "bind"))
+    after_import(pypto := "bevel.frontends.pypto.binding", lambda: tensors.step_aside(f"{pypto}:", "_placed"))

@@ -102,6 +102,11 @@ _CONTENTS: Contents = {
     **{x: _empty(x) for x in ("torch_npu._inductor", "torch_npu.contrib", "torch_npu.contrib.transfer_to_npu")},
     "pypto_pro": _pypto,
     "pypto_pro.language": _LANGUAGE,
+    "pypto_pro.runtime": _empty("pypto_pro.runtime"),
+    "pypto_pro.runtime.tilingkey": "bevel.frontends.pypto.tiling_keys",
+    "pypto_pro.runtime.platform": "bevel.frontends.pypto.platform",
+    # Its options are for its other language, whose kernels Bevel does not take.
+    "pypto": lambda: {"options": lambda **options: lambda function: function, "__getattr__": lacking("pypto")},
 }
 
 

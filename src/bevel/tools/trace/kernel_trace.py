@@ -35,7 +35,7 @@ class Trace:
         self.pictures: list[Picture] = []
         self.verdicts: list[Verdict] = []
         self.launch = ""
-        self._lower(first, target.pipeline if steps is None else steps, options)
+        self._lower(first, target.pipeline_for(first) if steps is None else steps, options)
 
     def _lower(self, first: Kernel, steps: Sequence[Pass], options: Options) -> None:
         kernel = first

@@ -88,7 +88,7 @@ class _Encoder:
 
     def passes(self) -> list[dict[str, Any]]:
         trace, failed = self.trace, self.trace.failure and self.trace.failure.step
-        summaries = {step.name: step.summary for step in trace.target.pipeline}
+        summaries = {step.name: step.summary for step in (*trace.target.pipeline, *trace.target.explicit_pipeline)}
         passes = [
             {
                 "name": record.name,

@@ -14,6 +14,7 @@ from bevel.passes.host import GRID_SLOTS
 from bevel.passes.runner import Options
 from bevel.runtime.exports import Export
 from bevel.targets.ascend.emit.statements import DevicePrinter, HostPrinter, argument_names, parameters_of
+from bevel.targets.ascend.explicit import joins_blocks, without_expectations
 from bevel.targets.ascend.instructions import core_regions
 from bevel.targets.ascend.machine import chip_of
 from bevel.targets.ascend.simulator.programs import MAX_PROGRAMS, core_count
@@ -62,8 +63,8 @@ class Launcher:
     def definitions(self) -> list[str]:
         device, host = list[str](), list[str]()
         for number, kernel in enumerate([*self.fast, *filter(None, [self.general])]):
-            printer = DevicePrinter(kernel, self.parameters, f"{self.name}_v{number}")
-            printer.region(kernel.body)
+            printer = DevicePrinter(without_expectations(kernel), self.parameters, f"{self.name}_v{number}")
+            printer.region(printer.kernel.body)
             device += self._kernel(printer)
             host += self._test(kernel, printer.symbol) if kernel is not self.general else []
             host += self._queue(printer)
@@ -75,11 +76,12 @@ class Launcher:
     def _kernel(self, printer: DevicePrinter) -> list[str]:
         kernel, used = printer.kernel, [x for slot, x in self.parameters.items() if slot in printer.slots]
         kind = f"__mix__(1, {kernel.attrs.get('vector_cores', 1)})" if len(core_regions(kernel)) > 1 else "__vector__"
+        kind = "__mix__(0, 1)" if kind == "__vector__" and joins_blocks(kernel) else kind  # it has no flags otherwise
         declarations = [f"{printer.type_of(x.dtype)} {x.name}" for x in used]
         declarations += ["GM_ADDR workspace"] * kernel.body.holds(ops.SCRATCH)
         return [
             *(line for function in printer.functions for line in function),
-            *["// The general variant."] * (kernel is self.general),
+            *["// The general variant."] * (printer.symbol.endswith(f"_v{len(self.fast)}")),
             f'extern "C" __global__ {kind} void {printer.symbol}_kernel({listed(declarations)}) {{',
             "  InitSocState();",
             *printer.lines,
@@ -108,7 +110,8 @@ class Launcher:
         kernel, used = printer.kernel, [x for slot, x in self.parameters.items() if slot in printer.slots]
         arguments = [f"({printer.type_of(x.dtype)})" * x.dtype.is_pointer + x.in_launcher for x in used]
         cores = core_count(kernel, MAX_PROGRAMS)
-        lines = [f"const u32 blocks = min(grid_x * grid_y * grid_z, {cores});"]
+        blocks = "grid_x" if "explicit" in kernel.attrs else f"min(grid_x * grid_y * grid_z, {cores})"
+        lines = [f"const u32 blocks = {blocks};"]
         if kernel.body.holds(ops.SCRATCH):
             arguments.append("(GM_ADDR)workspace")
             lines.append(f"void* workspace = workspace_for(stream, {cores} * {max(kernel.attrs['scratch'], 1)}ull);")

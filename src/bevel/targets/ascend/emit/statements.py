@@ -18,7 +18,7 @@ from bevel.targets.ascend.emit.functions import FunctionPrinter
 from bevel.targets.ascend.instructions import element_name, operands_of
 from bevel.targets.ascend.isa import TABLE
 from bevel.targets.ascend.machine import SCOPES, chip_of
-from bevel.targets.ascend.ops import INSTRUCTION, VECTOR_FUNCTION
+from bevel.targets.ascend.ops import FORMAT, INSTRUCTION, SERIAL_FUNCTION, VECTOR_FUNCTION
 from bevel.targets.cpp import scalars
 from bevel.targets.cpp.scalars import extended, string, type_name, unsigned
 from bevel.targets.cpp.statements import Printer, identifier
@@ -162,7 +162,7 @@ class DevicePrinter(_Scalars):
 
     def statement(self, op: Op) -> None:
         at = op.loc and Location(op.loc.file, op.loc.line)
-        if at and at != self.line and op.kind in (INSTRUCTION, VECTOR_FUNCTION):
+        if at and at != self.line and op.kind in (INSTRUCTION, VECTOR_FUNCTION, SERIAL_FUNCTION):
             self.line, source = at, printable(linecache.getline(at.file, at.line).strip())
             self.say(f"// {at.line}: {source}".rstrip("\\ ?/:"))  # a backslash would join the next line to it
         super().statement(op)
@@ -178,6 +178,15 @@ class DevicePrinter(_Scalars):
         printer = FunctionPrinter(self.kernel, op, lambda x, to: self.as_element(x, to) if to else self.name(x))
         self.functions.append(printer.definition(name))
         self.say(printer.call(name))
+
+    on_serial_function = on_vector_function
+
+    def on_squeezed_bytes(self, op: Op, args: list[str]) -> None:
+        self.let(op.result, "GetSpr<SpecialPurposeReg::AR>()")
+
+    def on_printf(self, op: Op, args: list[str]) -> None:
+        text = FORMAT.sub(lambda form: form[0][:-1] + "ll" * (form[0][-1] != "f") + form[0][-1], op.attrs["text"])
+        self.say(f"AscendC::printf({', '.join([string(text), *args])});")
 
     def on_block_id(self, op: Op, args: list[str]) -> None:
         self.names[op.result] = f"i32({self.group})"

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Sequence
 
 from bevel.targets.ascend.isa.table import declare, within
 from bevel.targets.ascend.machine import EVENTS, FLAG_IDS, Pipe
-from bevel.targets.ascend.simulator.core import ALL_LANES, Core, Flag, Mutex, Queue, Work
+from bevel.targets.ascend.simulator.core import ALL_LANES, Core, Counter, Flag, Mutex, Queue, Work
 
 _CROSS_CORE_IDS = _MAX_SIGNALS = 15
 _IN_TURN = "Lock and Unlock must alternate, and name the same pipe"
@@ -110,7 +111,7 @@ def unlock(core: Core, number: int, pipe: str) -> None:
 
 def _check_cross_core(core: Core, name: str, number: int) -> None:
     within(core, name, _CROSS_CORE_IDS, flag_id=number)
-    if len({x.kind for x in core.group.cores}) < 2:
+    if not core.is_explicit and len({x.kind for x in core.group.cores}) < 2:
         raise core.fault("wrong-core", f"`{name}` needs a mixed kernel, with a cube core and a vector core")
 
 
@@ -130,8 +131,11 @@ def cross_core_set_flag(core: Core, number: int, mode: str, pipe: str) -> None:
     if pipe in ("S", "ALL"):
         raise core.fault("unsupported-op", f"`CrossCoreSetFlag` cannot follow PIPE_{pipe}")
     if not (partners := _partners(core, mode)):
-        raise core.fault("wrong-core", "mode 1 of `CrossCoreSetFlag` is for vector cores")
+        raise core.fault("wrong-core", f"in mode {mode}, `CrossCoreSetFlag` has no core to signal from here")
+    _signal(core, partners, number, mode, pipe)
 
+
+def _signal(core: Core, partners: Sequence[Core], number: int, mode: str, pipe: str) -> None:
     def send(queue: Queue, work: Work) -> bool:
         for partner in partners:
             counter = partner.counters[core, mode, number]
@@ -150,8 +154,10 @@ def cross_core_set_flag(core: Core, number: int, mode: str, pipe: str) -> None:
 def wait_across(core: Core, number: int, modes: str = "210", pipe: str = "S") -> None:
     """On the A2, sets in any one mode release it, and it stops the whole core. The 950 names a mode and a pipe."""
     _check_cross_core(core, "CrossCoreWaitFlag", number)
-    by_mode = [[core.counters[x, mode, number] for x in _partners(core, mode)] for mode in modes]
+    _await(core, [[core.counters[x, mode, number] for x in _partners(core, mode)] for mode in modes], pipe)
 
+
+def _await(core: Core, by_mode: Sequence[Sequence[Counter]], pipe: str) -> None:
     def receive(queue: Queue, work: Work) -> bool:
         counters = next((x for x in by_mode if x and all(counter.signals for counter in x)), None)
         if counters is None:
@@ -164,6 +170,41 @@ def wait_across(core: Core, number: int, modes: str = "210", pipe: str = "S") ->
         return True
 
     core.issue(Work("CrossCoreWaitFlag", Pipe(pipe), gate=receive, wakes=()))
+
+
+def _one_partner(core: Core, name: str, number: int) -> tuple[Core, int]:
+    """In mode 4, a cube core adds 16 to an id for its second vector core. The counters are those of mode 2."""
+    within(core, name, _CROSS_CORE_IDS + 16 * (core.kind == "cube"), flag_id=number)
+    if len(partners := _partners(core, "2")) <= number // 16:
+        raise core.fault("wrong-core", f"`{name}` needs a mixed kernel, with a cube core and a vector core")
+    return partners[number // 16], number % 16
+
+
+@declare("CrossCoreSetOneFlag", Pipe.S, "i", "CrossCoreSetFlag<4, PIPE_{mode[0]}>({0})")
+def set_for_one(core: Core, number: int, pipe: str) -> None:
+    partner, number = _one_partner(core, "CrossCoreSetFlag", number)
+    _signal(core, [partner], number, "2", pipe)
+
+
+@declare("CrossCoreWaitOneFlag", Pipe.S, "i", "CrossCoreWaitFlag<4, PIPE_{mode[0]}>({0})")
+def wait_for_one(core: Core, number: int, pipe: str) -> None:
+    partner, number = _one_partner(core, "CrossCoreWaitFlag", number)
+    _await(core, [[core.counters[partner, "2", number]]], pipe)
+
+
+@declare("SyncAll", Pipe.S, "", "SyncAll<{mode[0]}>()")
+def sync_all(core: Core, is_for_vector_cores: str) -> None:
+    """Each core drains its pipes, and waits until all the others have."""
+    partners = [x for x in core.group.cores if x.kind == "vector" or is_for_vector_cores == "false"]
+    if core in partners:
+        pipe_barrier(core, "ALL")
+        _signal(core, partners, 0, "all", "S")
+        _await(core, [[core.counters[x, "all", 0] for x in partners]], "S")
+
+
+@declare("Trap", Pipe.S, "", "Trap()")
+def trap(core: Core) -> None:
+    raise core.fault("trap", "the kernel stops itself here")
 
 
 # The hardware orders these with the instructions round them, so each of those captures the state when it is issued.
@@ -189,6 +230,15 @@ def set_vector_mask(core: Core, length: int, mode: str) -> None:
     """The mode says how to write the register, and does not switch how it is read."""
     within(core, "SetVectorMask", 2**32 - 1 if mode == "COUNTER" else 2**64 - 1, length=length)
     core.mask = length if mode == "COUNTER" else (1 << min(length, 128)) - 1
+
+
+@declare("SetVectorMaskWords", Pipe.S, "ii", "SetVectorMask<half>({0}, {1})")
+def set_vector_mask_words(core: Core, high: int, low: int) -> None:
+    core.mask = high % 2**64 << 64 | low % 2**64
+
+
+# While it is set, the control register decides whether a cast saturates. Only `Reg::Convert` needs it clear.
+declare("OverruleCasts", Pipe.S, "i", "SetCtrlSpr<60, 60>({0})")(lambda core, bit: None)
 
 
 @declare("SetAtomic", Pipe.S, "", "SetAtomic{mode[0]}<{mode[1]}>()")

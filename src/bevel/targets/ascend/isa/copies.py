@@ -208,6 +208,7 @@ def is_defined(core: Core, tensor: Tensor) -> bool:
     return _element(core, "GetValue", tensor).is_defined()
 
 
+@declare("SetValue", Pipe.S, "We", "{0}.SetValue(0, {1})")
 def set_value(core: Core, tensor: Tensor, value: float | Array) -> None:
     span, data = _element(core, "SetValue", tensor), constant(core, "SetValue", value, tensor.dtype)
     work = Work("SetValue", Pipe.S, (), [span], lambda: span.write(data))
@@ -221,3 +222,18 @@ def flush_cache(core: Core, tensor: Tensor, is_entire: bool) -> None:
     placed(core, "DataCacheCleanAndInvalid", tensor, "gm", 1)
     line = None if is_entire else tensor.cache_line
     core.issue(Work("DataCacheCleanAndInvalid", Pipe.S, gate=lambda scalar, _: core.group.flush_cache(scalar, line)))
+
+
+@declare("FlushCache", Pipe.S, "R", "DataCacheCleanAndInvalid<{T[0]}, CacheLine::{mode[0]}, DcciDst::{mode[1]}>({0})")
+def flush_lines(core: Core, tensor: Tensor, lines: str, level: str) -> None:
+    flush_cache(core, tensor, lines == "ENTIRE_DATA_CACHE")
+
+
+@declare("DumpTensor", Pipe.S, "ri", "DumpTensor({0}, 0, {1})")
+@declare("DumpGlobal", Pipe.S, "Ri", "DumpTensor({0}, 0, {1})")
+def dump(core: Core, tensor: Tensor, count: int) -> None:
+    """An element that nothing has defined shows as `?`."""
+    core.catch_up()
+    span = rows_at(core, "DumpTensor", tensor, 1, 0, count * tensor.dtype.itemsize)
+    values, poison = span.read().ravel().view(tensor.dtype), span.poison().reshape(count, -1).max(1)
+    print(*("?" if is_poison else x for x, is_poison in zip(values, poison)))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from bevel.ir.types import Array
 from bevel.targets.ascend.isa.copies import move, to_global, transfer_cost
 from bevel.targets.ascend.isa.numbers import clamped, converted, widened
 from bevel.targets.ascend.isa.table import (
+    BYTE,
     constant,
     declare,
     elements,
@@ -20,7 +23,7 @@ from bevel.targets.ascend.isa.table import (
 )
 from bevel.targets.ascend.machine import BLOCK, ELEMENTS, FRACTAL, FRACTAL_ROWS, KIB, MAX_REPEATS, Pipe, rounded_up
 from bevel.targets.ascend.simulator.core import Core, Cost, Work
-from bevel.targets.ascend.simulator.memory import Span, Tensor
+from bevel.targets.ascend.simulator.memory import Lanes, Span, Tensor
 
 OPERANDS = elements("half bfloat16 float int8")
 MAX_ROW_PITCH = 65_535  # elements
@@ -149,13 +152,26 @@ def _in_l0c(rows: int, columns: int, padded_rows: int) -> Array:
 
 
 @declare("Mmad", Pipe.M, "xrriiii", "Mmad({0}, {1}, {2}, MmadParams({3}, {4}, {5}, 0, false, {6}))")
-def mmad(core: Core, c: Tensor, a: Tensor, b: Tensor, m: int, n: int, k: int, overwrites: int) -> None:
+def mmad(
+    core: Core,
+    c: Tensor,
+    a: Tensor,
+    b: Tensor,
+    m: int,
+    n: int,
+    k: int,
+    overwrites: int,
+    decoders: Sequence[Callable[[Array], Array]] = (),
+    has_gemv: bool = True,
+    bias: Lanes | None = None,
+) -> None:
     """B lies as Zn, and A as Zz on an A2 and as Nz on a 950. With one row, A is read as a plain row.
 
     Integer results always saturate, and floats do while control bit 48 is clear.
+    With `decoders`, A and B are the codes of floats.
     """
     of_type(core, "Mmad", OPERANDS, a, b)
-    of_type(core, "Mmad into", elements("int32" if a.dtype.kind == "i" else "float"), c)
+    of_type(core, "Mmad into", elements("int32" if a.dtype.kind == "i" and not decoders else "float"), c)
     for tensor, space, alignment in ((c, "l0c", KIB), (a, "l0a", FRACTAL), (b, "l0b", FRACTAL)):
         placed(core, "Mmad", tensor, space, alignment)
     within(core, "Mmad", 4095, m=m, n=n, k=k)
@@ -167,12 +183,14 @@ def mmad(core: Core, c: Tensor, a: Tensor, b: Tensor, m: int, n: int, k: int, ov
     left = ((row // FRACTAL_ROWS * deep + inner // c0) * FRACTAL_ROWS + row % FRACTAL_ROWS) * c0 + inner % c0
     left = (inner // c0 * down * FRACTAL_ROWS + row) * c0 + inner % c0 if core.chip.l0a_is_nz else left
     right = (inner // c0 * across * FRACTAL_ROWS + column) * c0 + inner % c0
-    sides = [lanes_at(core, "Mmad", a, inner[None] if m == 1 else left), lanes_at(core, "Mmad", b, right)]
+    sides = [lanes_at(core, "Mmad", a, inner[None] if m == 1 and has_gemv else left), lanes_at(core, "Mmad", b, right)]
     target = lanes_at(core, "Mmad", c, _in_l0c(m, n, down * FRACTAL_ROWS))
     saturates, loc = core.saturates, core.loc
 
     def effect() -> None:
         x, y = (widened(side.read()).astype(np.float64) for side in sides)  # which holds any sum of int8 exactly
+        if decoders:
+            x, y = (decode(side.read().view(BYTE)) for decode, side in zip(decoders, sides))
         total, poison = x @ y.T, np.zeros(1, bool)
         if not all(side.is_defined() for side in sides):
             poison = np.asarray(sides[0].poison().any(1, keepdims=True) | sides[1].poison().any(1))
@@ -182,13 +200,14 @@ def mmad(core: Core, c: Tensor, a: Tensor, b: Tensor, m: int, n: int, k: int, ov
         if c.dtype.kind == "f" and not total.all():  # NumPy starts from 0.0, which loses a sum of negative zeros
             x, y = (np.copysign(1, side, dtype=np.float32) for side in (x, y))
             total[(total == 0) & (x @ y.T == -k)] = -0.0
-        if not overwrites:
-            total, poison = total + target.read(), poison if target.is_defined() else poison | (target.poison() != 0)
+        if start := bias or (None if overwrites else target):
+            total, poison = total + start.read(), poison if start.is_defined() else poison | (start.poison() != 0)
         result = converted(total, c.dtype, "NONE") if c.dtype.kind == "i" else total.astype(c.dtype)
         target.write(clamped(result) if saturates and c.dtype.kind == "f" else result, poison if poison.any() else None)
 
     steps = across * down * -(-k // (core.chip.float_depth if a.dtype.itemsize == 4 else c0))
-    core.issue(Work("Mmad", Pipe.M, sides, [target], effect, Cost(steps), is_in_order=follows_in_order(m, n)))
+    reads = [*sides, bias] if bias else sides
+    core.issue(Work("Mmad", Pipe.M, reads, [target], effect, Cost(steps), is_in_order=follows_in_order(m, n)))
 
 
 @declare("Fixpipe", Pipe.FIX, "Wriiii", "Fixpipe({0}, {1}, FixpipeParamsV220({2}, {3}, {4}, {5}, false))")

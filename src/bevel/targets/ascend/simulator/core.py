@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from bevel.errors import BevelError, Location
 from bevel.targets.ascend.machine import CUBE_PIPES, VECTOR_PIPES, Chip, Pipe
-from bevel.targets.ascend.simulator.memory import HostLog, HostRows, Memory, Span, Stamp
+from bevel.targets.ascend.simulator.memory import HostLog, HostRows, Memory, Span, Stamp, Tensor
 
 Clock = list[int]
 ALL_LANES = (1 << 128) - 1
@@ -145,6 +145,10 @@ class Core:
         self.saved_saturates = True
         self.deq_scale: float | None = None
         self.pad_value = b""
+        self.is_explicit = False  # then it may signal any core, and store again what another has stored
+        self.squeezed = 0  # the register AR: a running count of bytes
+        self.scales: Tensor | None = None  # for Fixpipe, one for each column
+        self.unit_flags: dict[int, tuple[bool, tuple[Clock, float] | None]] = {}  # by the address of an accumulator
 
     def fault(self, name: str, message: str, hint: str | None = None, at: Work | None = None) -> BevelError:
         return BevelError(name, message, at.loc if at else self.loc, hint)
@@ -254,12 +258,26 @@ class Core:
             if conflict := span.conflict(False, known):
                 raise self._hazard(work, span, False, conflict)
         for span in work.writes:
-            if conflict := span.conflict(True, known):
+            if (conflict := span.conflict(True, known)) and not self._repeats(work, span, known):
                 raise self._hazard(work, span, True, conflict)
         for span in work.reads:
             span.stamp(own, place, False)
         for span in work.writes:
             span.stamp(own, place, True)
+
+    def _repeats(self, work: Work, span: Span, known: Clock) -> bool:
+        """Whether a copy meets only other cores' writes, and changes nothing. They may then land in any order."""
+        if not self.is_explicit or work.effect is None or (isinstance(span, HostRows) and span.atomic):
+            return False
+        known = known.copy()
+        while conflict := span.conflict(True, known):
+            other = self.group.queues[conflict[0]]
+            if other.core is self or other.pipe not in (Pipe.MTE3, Pipe.FIX) or not conflict[2]:
+                return False
+            known[conflict[0]] = len(other.log)
+        before = span.read().copy()
+        work.effect()
+        return before.tobytes() == span.read().tobytes()
 
     def _hazard(self, work: Work, span: Span, is_write: bool, conflict: Stamp) -> BevelError:
         other = self.group.queues[conflict[0]]
@@ -344,7 +362,7 @@ class Group:
                 self.flushes.setdefault(line, (scalar.number, len(scalar.log) + 1))
         return True
 
-    def finish(self) -> None:
+    def finish(self, may_leave_cross_core_flags: bool = False) -> None:
         if self._stuck():
             raise self.deadlock()
         for core in self.cores:
@@ -356,7 +374,7 @@ class Group:
                 if mutex.holder:
                     raise BevelError("mutex-left-locked", f"mutex {number} is never unlocked", mutex.holder[1])
             for (_, _, number), counter in core.counters.items():
-                if counter.signals:
+                if counter.signals and not may_leave_cross_core_flags:
                     message = f"a {core.kind} core never waits for this set of cross-core flag {number}"
                     raise BevelError("flag-left-up", message, counter.signals[0][2], "the next kernel would find it up")
 

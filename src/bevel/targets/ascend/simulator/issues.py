@@ -17,7 +17,8 @@ from bevel.targets.ascend.machine import Pipe
 from bevel.targets.ascend.simulator.core import Core, Work
 from bevel.targets.ascend.simulator.memory import HostRows, Lanes
 
-MODES = "counts_lanes", "mask", "atomic", "saturates", "deq_scale", "pad_value"  # all that an instruction may depend on
+# All that an instruction may depend on.
+MODES = "counts_lanes", "mask", "atomic", "saturates", "deq_scale", "pad_value", "scales"
 modes_of = operator.attrgetter(*MODES)
 _SIGNALS = ("SetFlag", "WaitFlag", "PipeBarrier", "CrossCoreSetFlag", "CrossCoreWaitFlag", "CrossCoreWaitFlagOn")
 _MAX_WEIGHT, _OWN_WEIGHT = 1 << 23, 256  # in places of lanes, which take 8 bytes

@@ -258,7 +258,7 @@ class ScalarUnit(Program):
 
 
 class CachingUnit(ScalarUnit):
-    """For the kernels that the compiler makes, whose instructions depend on no state of a core but its `MODES`."""
+    """For kernels whose instructions depend on no state of a core but its `MODES`."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

@@ -1,63 +1,69 @@
-"""Runs the programs of a group's two vector cores by turns. One runs until it needs something from the other."""
+"""Runs the programs of a group's cores by turns. One runs until it needs something from another."""
 
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable
 
 import numpy as np
 
 
 class _Abandoned(BaseException):
-    """Unwinds the second program once the first has failed."""
+    """Unwinds a program once another has failed."""
 
 
 class Relay:
-    """The second program gets a thread only if it has to start before the first has ended."""
+    """A program gets a thread only if it has to start before the one ahead of it has ended."""
 
-    def __init__(self, first: Callable[[], object], second: Callable[[], object]) -> None:
-        self.first, self.second = first, second
-        self.turns = threading.Semaphore(0), threading.Semaphore(0)
-        self.running, self.has_ended = 0, [False, False]
-        self.thread: threading.Thread | None = None
+    def __init__(self, *programs: Callable[[], object]) -> None:
+        self.waiting = deque[Callable[[], object] | threading.Event](programs)  # an event resumes one that has started
+        self.threads: list[threading.Thread] = []
+        self.ended = threading.Event()
         self.failure: BaseException | None = None
 
     def run(self) -> None:
         try:
-            self.first()
-            self.has_ended[0] = True
-            if self.thread:
-                self.switch()
-            else:
-                self.running = 1
-                self.second()
-        finally:
-            if self.thread:
-                self.failure = _Abandoned()
-                self.turns[1].release()
-                self.thread.join()
-
-    def switch(self) -> bool:
-        """Lets the other run until it switches back or ends. False if it had ended already."""
-        own = self.running
-        if self.has_ended[1 - own]:
-            return False
-        self.running = 1 - own
-        if self.thread is None:
-            self.thread = threading.Thread(target=self._run_second, daemon=True)
-            self.thread.start()
-        else:
-            self.turns[1 - own].release()
-        self.turns[own].acquire()
+            self._work()
+            self.ended.wait()
+        except BaseException as failure:  # Ctrl-C, while another thread has the turn
+            self._fail(failure)
+        for thread in self.threads:
+            thread.join()
         if self.failure:
             raise self.failure
+
+    def switch(self) -> bool:
+        """Gives each of the others a turn. False if they have all ended."""
+        if not self.waiting:
+            return False
+        self.waiting.append(turn := threading.Event())
+        if self.failure:
+            raise _Abandoned
+        if isinstance(following := self.waiting[0], threading.Event):
+            self.waiting.popleft()
+            following.set()
+        else:
+            self.threads.append(thread := threading.Thread(target=self._work, daemon=True))
+            thread.start()
+        turn.wait()
+        if self.failure:
+            raise _Abandoned
         return True
 
-    def _run_second(self) -> None:
+    def _work(self) -> None:
         try:
             with np.errstate(all="ignore"):
-                self.second()
+                while self.waiting and not self.failure:
+                    if isinstance(following := self.waiting.popleft(), threading.Event):
+                        return following.set()
+                    following()
         except BaseException as failure:
-            self.failure = failure
-        self.has_ended[1], self.running = True, 0
-        self.turns[0].release()
+            self._fail(failure)
+        return self.ended.set()
+
+    def _fail(self, failure: BaseException) -> None:
+        self.failure = self.failure or failure
+        for turn in list(self.waiting):
+            if isinstance(turn, threading.Event):
+                turn.set()

@@ -59,6 +59,20 @@ def traits(source: str, target: str, rounding: str) -> tuple[str, str, str]:
     return "UNKNOWN" if x.itemsize == y.itemsize else "ZERO", saturation, "UNKNOWN" if is_exact else f"CAST_{rounding}"
 
 
+def explicit_traits(source: str, target: str, layout: str, saturates: bool, rounding: str | None) -> tuple[str, ...]:
+    """As Ascend C wants them: one that has no bearing on the pair is UNKNOWN."""
+    x, y = (0.5 if name in _NIBBLES else ELEMENTS.get(name, BYTE).itemsize for name in (source, target))
+    from_integer, to_integer = "int" in source, "int" in target
+    is_exact = x < y and from_integer == to_integer
+    may_overflow = (to_integer and not is_exact) or (y < x and not from_integer)
+    rounds = not is_exact and not (from_integer and to_integer)
+    return (
+        "UNKNOWN" if x == y else layout,
+        "UNKNOWN" if not may_overflow else "SAT" if saturates else "NO_SAT",
+        f"CAST_{rounding or _ROUNDINGS.get(target, USUAL_MODES)[0]}" if rounds else "UNKNOWN",
+    )
+
+
 def _check_pair(unit: VectorUnit, source: str, target: str, pairs: set[tuple[str, str]]) -> None:
     if (source, target) not in pairs:
         message = f"{unit.core.chip.name} has no `Cast` from {source} to {target} on registers"
@@ -147,5 +161,5 @@ def _plain(lanes: Array, dtype: Element, rounding: str, saturates: bool) -> Arra
     if lanes.dtype.kind in "iu":
         return lanes.astype(dtype)
     whole = converted(lanes.astype(np.float32), ELEMENTS["float"], rounding)
-    low_bits = np.array([int(x) % 2**64 for x in np.nan_to_num(whole).tolist()], np.uint64).astype(dtype)
-    return np.where(np.isfinite(whole), low_bits, nearest)
+    low_bits = np.array([int(x) % 2**64 for x in np.nan_to_num(whole).ravel().tolist()], np.uint64).astype(dtype)
+    return np.where(np.isfinite(whole), low_bits.reshape(whole.shape), nearest)

@@ -50,7 +50,7 @@ def apply(unit: VectorUnit, name: str, sources: Sequence[Register], mask: Mask) 
 
 
 def _declare(name: str, letters: str, function: Function, types: Sequence[Element], text: str = "") -> None:
-    """One with no `letters` stays out of the table: PyPTO can call it, but the compiler never emits it."""
+    """One with no `letters` has an entry of its own in the table."""
     _LANEWISE[name] = function, types
 
     def issue(unit: VectorUnit, *operands: Any) -> Register:
@@ -69,7 +69,6 @@ for _name, _function in (("Add", np.add), ("Max", maximum), ("Min", minimum)):
     _declare(_name, "vv", _function, NUMBERS)
     _declare(f"{_name}s", "ve", _function, NUMBERS)
 _declare("Sub", "vv", np.subtract, NUMBERS)
-_declare("Subs", "", np.subtract, NUMBERS)
 _declare("Mul", "vv", np.multiply, (*_WIDE, _BFLOAT16))
 _declare("Muls", "ve", np.multiply, _WIDE)
 _declare("Div", "vv", numbers.divide, _WIDE)
@@ -86,14 +85,24 @@ for _name, _function in (("ShiftLeft", np.left_shift), ("ShiftRight", np.right_s
     _declare(_name, "", _function, INTEGERS)
     _declare(f"{_name}s", "vi", _function, INTEGERS)
 _declare("MulAddDst", "vvv", multiply_add, (*_WIDE, _BFLOAT16), "{out} = {2}; Reg::MulAddDst({out}, {0}, {1}, {3})")
-_declare("MulDstAdd", "", lambda x, y, old: multiply_add(old, x, y), (*FLOATS, _BFLOAT16))
-_declare("Axpy", "", multiply_add, (*FLOATS, *elements("int64 uint64")))
-_declare("AbsSub", "", lambda x, y: np.abs(x - y), (*FLOATS, *elements("int64")))
-_declare("Relu", "", numbers.relu, (*FLOATS, *elements("int32 int64")))
-_declare("LeakyRelu", "", numbers.leaky, FLOATS)
-_declare("Prelu", "", numbers.leaky, FLOATS)
-_declare("Log2", "", in_float64(np.log2), FLOATS)
-_declare("Log10", "", in_float64(np.log10), FLOATS)
+_INTO = "{out} = {2}; Reg::%s({out}, {0}, {1}, {3})"
+_declare("MulDstAdd", "vvv", lambda x, y, old: multiply_add(old, x, y), (*FLOATS, _BFLOAT16), _INTO % "MulDstAdd")
+_declare("Axpy", "vev", multiply_add, (*FLOATS, *elements("int64 uint64")), _INTO % "Axpy")
+_declare("AbsSub", "vv", lambda x, y: np.abs(x - y), (*FLOATS, *elements("int64")))
+_declare("Relu", "v", numbers.relu, (*FLOATS, *elements("int32 int64")))
+_declare("LeakyRelu", "ve", numbers.leaky, FLOATS)
+_declare("Prelu", "vv", numbers.leaky, FLOATS)
+for _name, _function in (("Log2", np.log2), ("Log10", np.log10)):
+    _mode = (
+        f"static constexpr Reg::{_name}SpecificMode {{out}}_as{{{{ZEROING, {_name}Algo::PRECISION_1ULP_FTZ_FALSE}}}}"
+    )
+    _declare(
+        _name,
+        "v",
+        in_float64(_function),
+        FLOATS,
+        f"{_mode}; Reg::{_name}<{{T[0]}}, &{{out}}_as>({{out}}, {{0}}, {{1}})",
+    )
 
 
 def _declare_shift(name: str) -> None:

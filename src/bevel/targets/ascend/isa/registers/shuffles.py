@@ -91,7 +91,7 @@ def unsqueeze(unit: VectorUnit, mask: Mask, dtype: Element) -> Register:
 
 def broadcast(unit: VectorUnit, x: Register, lane: int, mask: Mask) -> Register:
     unit.spend()
-    return zeroing(*moved(lambda lanes: lanes[[lane] * len(lanes)], x), mask)
+    return zeroing(*moved(lambda lanes: lanes[..., [lane] * lanes.shape[-1]], x), mask)
 
 
 def permute(unit: VectorUnit, x: Register, indices: Register) -> Register:

@@ -57,7 +57,7 @@ class VectorUnit:
             if _overlap(span, earlier) and (stored is None or not np.array_equal(stored, span.read())):
                 kind, where = "STORE" if is_write else "LOAD", f" (line {at.line})" if at else ""
                 message = f"`{name}` {'writes' if is_write else 'reads'} {span.where}, which a store{where} of the same"
-                hint = f"LocalMemBar<VEC_STORE, VEC_{kind}>, which PyPTO calls `vf.mem_bar`, would order them"
+                hint = f"LocalMemBar<VEC_STORE, VEC_{kind}> would order them"
                 raise self.fault("hazard", f"{message} vector function may still be writing", hint)
         step = Work(name, Pipe.V, () if is_write else [span], [span] if is_write else (), loc=self.loc)
         self.core.order(self.core.queues[Pipe.V], step)
@@ -79,7 +79,7 @@ def _overlap(one: Lanes, other: Lanes) -> bool:
     return (one.is_dense and other.is_dense) or np.isin(one.bytes, other.bytes).any().item()
 
 
-def call(core: Core, name: str, body: Callable[[VectorUnit], object]) -> None:
+def call(core: Core, name: str, body: Callable[[Any], object], kind: type[VectorUnit] = VectorUnit) -> None:
     """`body` runs when the pipe reaches it, so it must have captured its scalars."""
     if not core.chip.has_registers:
         raise core.fault("unsupported-op", f"{core.chip.name} has no vector functions", "use the target `ascend-950`")
@@ -89,5 +89,5 @@ def call(core: Core, name: str, body: Callable[[VectorUnit], object]) -> None:
         work.cost = Cost(unit.cycles)
 
     work = Work(name, Pipe.V, effect=effect, loc=core.loc)
-    unit = VectorUnit(core, work)
+    unit = kind(core, work)
     core.issue(work)
