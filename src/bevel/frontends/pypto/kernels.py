@@ -18,6 +18,7 @@ from bevel.frontends.pypto import tiling_keys
 from bevel.frontends.pypto.binding import Binding
 from bevel.frontends.pypto.structure import NeedsCube
 from bevel.frontends.pypto.system import FIRST_STATE
+from bevel.frontends.pypto.tracer.expressions import Evaluator
 from bevel.frontends.pypto.tracer.statements import Function, traceable
 from bevel.frontends.pypto.tracer.tracing import NOT_A_CONSTANT, TRACE, Trace, fault, unsupported
 from bevel.frontends.pypto.vf.functions import VectorFunction
@@ -37,6 +38,7 @@ from bevel.targets.ascend.scripting.arguments import refusal
 _MAX_BLOCKS = 128
 _ARCHITECTURES = {"a5": A950.name, "a2": "ascend-a2", "a3": "ascend-a2"}
 _HINTS = ("name", "timeout", "compile_timeout", "sanitizer")  # options that change no result
+_RUNNING_USER_CODE = (Evaluator.__module__, Function.__module__, "bevel.tools.standins")
 _NOTES = {  # on the simulator's faults, which speak of Ascend C
     "SetFlag": "in PyPTO, `pl.system.sync_src` and `sync_dst` are the flags, and a group's mutexes order its tiles",
     "PipeBarrier": "in PyPTO, the barriers are `pl.system.bar_mte2` and its like",
@@ -156,7 +158,7 @@ def _run(trace: Trace, action: Callable[[], object]) -> None:
     except Exception as error:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         module, message = frame.f_globals.get("__name__", ""), f"{type(error).__name__}: {error}"
-        if module.startswith("bevel.") and not module.endswith(("tracer.expressions", "tracer.statements")):
+        if module.startswith("bevel.") and not module.startswith(_RUNNING_USER_CODE):
             raise internal_error(message, trace.loc) from error
         raise BevelError("bad-kernel", message, trace.loc) from error
     finally:
