@@ -21,7 +21,7 @@ from timing import table
 
 from bevel.targets.ascend import target
 from bevel.targets.ascend.machine import CHIPS
-from bevel.targets.ascend.simulator.programs import CachingUnit
+from bevel.targets.ascend.simulator.scalar_unit import CachingUnit
 from bevel.targets.ascend.simulator.timeline import Estimate
 
 NPU = Setting("cpu", "npu")
@@ -37,7 +37,7 @@ def estimated(job: Job, without: str = "", chip: str = "ascend-a2") -> tuple[Est
     """With the count of instructions that all the cores issue."""
     found, issued, simulate, issue = [], itertools.count(), target.simulate, CachingUnit.on_instruction
     with (
-        mock.patch.object(target, "simulate", lambda *args: found.append(simulate(*args)) or found[-1]),
+        mock.patch.object(target, "simulate", lambda *args: found.append(simulate(*args, CachingUnit)) or found[-1]),
         mock.patch.object(CachingUnit, "on_instruction", lambda *args: (next(issued), issue(*args))[1]),
         mock.patch.dict(os.environ, BEVEL_DISABLE_PASSES=without, BEVEL_TARGET=chip),
     ):

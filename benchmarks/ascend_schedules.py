@@ -28,7 +28,8 @@ from bevel.runtime.arguments import Packer, packed_launch
 from bevel.targets.ascend.machine import CHIPS
 from bevel.targets.ascend.pipeline import PIPELINES
 from bevel.targets.ascend.schedule import auto_schedule
-from bevel.targets.ascend.simulator.programs import CachingUnit, simulate, storages_of
+from bevel.targets.ascend.simulator.programs import simulate, storages_of
+from bevel.targets.ascend.simulator.scalar_unit import CachingUnit
 
 NPU = Setting("cpu", "npu")
 DEFAULT_LAYERS = (

@@ -52,10 +52,10 @@ def lowered(attempt, without=None):
     return lower(attempt.source.kernel, steps, attempt.options)
 
 
-def simulated(kernel, attempt):
+def simulated(kernel, attempt, unit=None):
     packer = Packer(kernel.attrs["signature"], attempt.names)
     block = packer.pack(*attempt.grid, attempt.args)
-    return simulate(kernel, attempt.grid, block, storages_of(kernel, packer.slots(block)))
+    return simulate(kernel, attempt.grid, block, storages_of(kernel, packer.slots(block)), unit)
 
 
 def instructions(kernel, *names):

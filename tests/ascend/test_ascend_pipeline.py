@@ -18,6 +18,7 @@ from bevel.targets.ascend.emit.emitter import emit
 from bevel.targets.ascend.ops import INSTRUCTION, REGISTER
 from bevel.targets.ascend.schedule.masks import STATE_CHANGES
 from bevel.targets.ascend.simulator import programs
+from bevel.targets.ascend.simulator.scalar_unit import CachingUnit
 
 TINY = Setting("cpu", "tiny")
 MOVES = ops.SELECT, ops.BITCAST
@@ -54,7 +55,7 @@ def launches_of(attempt):
 
 def flag_pairs(kernel, launches):
     """Each holds the sets and the waits that meet when the kernel runs."""
-    pending, groups, issue = defaultdict(deque), {}, programs.CachingUnit.on_instruction
+    pending, groups, issue = defaultdict(deque), {}, CachingUnit.on_instruction
 
     def watch(unit, op):
         name = op.attrs["name"]
@@ -64,9 +65,9 @@ def flag_pairs(kernel, launches):
         issue(unit, op)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(programs.CachingUnit, "on_instruction", watch)
+        patch.setattr(CachingUnit, "on_instruction", watch)
         for attempt in launches:
-            simulated(kernel, attempt)
+            simulated(kernel, attempt, CachingUnit)
     for (*flag, is_set), sets in list(pending.items()):
         for pair in zip(sets, pending[*flag, False], strict=True) if is_set else ():
             joined = frozenset(pair).union(*(groups.get(op, ()) for op in pair))

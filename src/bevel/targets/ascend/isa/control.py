@@ -62,8 +62,8 @@ def pipe_barrier(core: Core, pipe: str) -> None:
     def drain_all(scalar: Queue, work: Work) -> bool:
         if any(queue.waiting for queue in core.queues.values()):
             return False
-        for queue in core.queues.values():
-            scalar.learn(*queue.signal())
+        clocks, times = zip(*map(Queue.signal, core.queues.values()))
+        scalar.known, scalar.free = list(map(max, *clocks)), max(times)
         core.forget_host_accesses()
         return True
 

@@ -71,10 +71,13 @@ def copy_in(
 
     def padded(given: Array, filler: Array) -> Array:
         """With no padding asked for, the filler is the row's first element, whatever the padding value is."""
-        given, whole = given.reshape(rows, length), np.empty((rows, width // size, size), np.uint8)
-        whole[:, :left] = whole[:, left + length // size :] = filler if left or right else given[:, None, :size]
-        whole.reshape(rows, width)[:, data] = given
-        return whole.ravel()
+        given = given.reshape(-1, length)
+        whole = np.empty((len(given), width // size, size), np.uint8)
+        whole[:, left + length // size :] = filler if left or right else given[:, None, :size]
+        if left:
+            whole[:, :left] = filler
+        whole.reshape(-1, width)[:, data] = given
+        return whole.reshape(target.shape)
 
     def carry(source: Span, target: Span) -> None:
         if width == length:
@@ -88,7 +91,8 @@ def copy_in(
 
 
 def _carry(source: Span, target: Span) -> None:
-    target.write(source.read().ravel(), None if source.is_defined() else source.poison().ravel())
+    shape = *source.lead, -1
+    target.write(source.read().reshape(shape), None if source.is_defined() else source.poison().reshape(shape))
 
 
 def to_global(core: Core, name: str, target: Span) -> tuple[Span, Callable[..., None]]:
@@ -189,8 +193,12 @@ def copy_blocks(core: Core, dst: Tensor, src: Tensor, rows: int, blocks: int, sr
 
 
 def _element(core: Core, name: str, tensor: Tensor) -> Span:
+    (first, rest), memory = divmod(tensor.address, size := tensor.dtype.itemsize), tensor.memory
+    is_inside = tensor.bounds[0] <= tensor.address <= tensor.bounds[1] - size
+    if is_inside and not rest and memory and memory is core.memories.get("ub") and tensor.dtype in C_NAMES:
+        return Lanes(memory, tensor.dtype, slice(first, first + 1))
     of_type(core, name, C_NAMES, tensor)
-    placed(core, name, tensor, "gm" if tensor.space == "gm" else "ub", size := tensor.dtype.itemsize)
+    placed(core, name, tensor, "gm" if tensor.space == "gm" else "ub", size)
     return lanes_at(core, name, tensor, 1) if tensor.memory else rows_at(core, name, tensor, 1, 0, size)
 
 
@@ -201,7 +209,7 @@ def get_value(core: Core, tensor: Tensor) -> Array:
         core.scalar_cycles += 1
     else:
         core.do_now(work)
-    return span.read().copy().view(tensor.dtype).reshape(())
+    return span.read().copy().view(tensor.dtype).reshape(span.lead)
 
 
 def is_defined(core: Core, tensor: Tensor) -> bool:

@@ -27,9 +27,9 @@ def _tree(core: Core, kind: str, src: Tensor) -> Function:
     finish = vector.on_chip(core, kind, np.copy, src.dtype)
 
     def reduced(rows: Array) -> Array:
-        while rows.shape[1] > 1:
-            rows = step(rows[:, ::2], rows[:, 1::2])
-        return np.asarray(finish(rows[:, 0]))
+        while rows.shape[-1] > 1:
+            rows = step(rows[..., ::2], rows[..., 1::2])
+        return np.asarray(finish(rows[..., 0]))
 
     return reduced
 
@@ -58,26 +58,28 @@ def reduce(
     firsts = (present // groups * strides[0] * groups + present % groups) * len(fields)
     target = lanes_at(core, name, dst, (firsts[:, None] + np.arange(len(fields))).ravel())
     active.check_later_repeats(target, (present // groups).repeat(len(fields)), source)
-    tree = _tree(core, kind, src)
+    tree, nothing = _tree(core, kind, src), neutral(_KINDS[kind][1], src.dtype)
 
     is_enabled = np.zeros((len(present), active.width // groups), bool)
     is_enabled[row, lane] = True
     is_full, is_empty = is_enabled.all(), ~is_enabled.any(1) & (kind == "Sum")
 
-    def effect() -> None:
+    def in_rows(lanes: Array, nothing: Array | int) -> Array:
         if is_full:
-            rows = source.read().reshape(is_enabled.shape)
-        else:
-            rows = np.full(is_enabled.shape, neutral(_KINDS[kind][1], src.dtype))
-            rows[is_enabled] = source.read()
-        results = [tree(rows)]
-        results[0][is_empty] = 0  # not -0.0
+            return lanes.reshape(*source.lead, *is_enabled.shape)
+        rows = np.full((*source.lead, *is_enabled.shape), nothing, lanes.dtype)
+        rows[..., row, lane] = lanes
+        return rows
+
+    def effect() -> None:
+        results = [tree(rows := in_rows(source.read(), nothing))]
+        results[0][..., is_empty] = 0  # not -0.0
         if 1 in fields:
             results.append(_winners(kind, rows, is_enabled).astype(f"u{src.dtype.itemsize}").view(src.dtype))
         values = results[fields[0]] if len(fields) == 1 else np.stack([results[k] for k in fields], 1).ravel()
         if source.is_defined():
             return target.write(values)
-        return target.write(values, (np.bincount(row, source.poison() != 0, len(present)) > 0).repeat(len(fields)))
+        return target.write(values, in_rows(source.poison(), 0).any(-1).repeat(len(fields), -1))
 
     active.issue([source], target, effect)
 

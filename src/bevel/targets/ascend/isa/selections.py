@@ -24,7 +24,7 @@ from bevel.targets.ascend.isa.table import (
 from bevel.targets.ascend.isa.vector import ADD_COST, FILL_COST, FLOATS, MOVED, SELECT_COST, on_chip
 from bevel.targets.ascend.machine import BLOCK, BLOCKS, MAX_REPEATS, REPEAT, Pipe
 from bevel.targets.ascend.simulator.core import ALL_LANES, Core
-from bevel.targets.ascend.simulator.memory import Lanes, Tensor
+from bevel.targets.ascend.simulator.memory import Lanes, Tensor, alike
 
 DENSE = (1, 1, 1, BLOCKS, BLOCKS, BLOCKS)
 _GATHERED_PER_CYCLE = 5  # elements, of either size
@@ -74,7 +74,7 @@ def compare(
         sides = [(x.read(), x.poison()) for x in sources] + scalar
         answers = [holds(sides[0][0], sides[1][0])]
         answers += [] if all(map(Lanes.is_defined, sources)) else [(sides[0][1] | sides[1][1]) != 0]
-        target.write(*[np.packbits(x, bitorder="little") & enabled for x in answers])
+        target.write(*[np.packbits(x, -1, "little") & enabled for x in answers])
 
     active.issue(sources, target, effect)
 
@@ -115,12 +115,12 @@ def select(
     picked = slice(active.count) if mode and active.numbers is None else numbers
 
     def effect() -> None:
-        is_first = np.unpackbits(chooser.read(), bitorder="little")[picked]
+        is_first = np.unpackbits(chooser.read(), -1, bitorder="little")[..., picked]
         values = blended(is_first, *[x.read() for x in sources], *[x for x, _ in scalar])
         if chooser.is_defined() and all(map(Lanes.is_defined, sources)):
             return target.write(values)
         poison = blended(is_first, *[x.poison() for x in sources], *[x for _, x in scalar])
-        return target.write(values, (poison | np.unpackbits(chooser.poison(), bitorder="little")[picked]) != 0)
+        return target.write(values, (poison | np.unpackbits(chooser.poison(), -1, bitorder="little")[..., picked]) != 0)
 
     active.issue([chooser, *sources], target, effect, COUNTER_PENALTY * core.counts_lanes)
 
@@ -175,8 +175,8 @@ def gather(
     whole = lanes_at(core, "Gather", src, max((src.bounds[1] - src.address) // size, 1))
 
     def effect() -> None:
-        unknown = indices.poison()
-        core.loc, at = loc, (indices.read() & ~unknown).astype(np.int64) + src_base_addr
+        unknown, known = indices.poison(), indices.read() & ~indices.poison()
+        core.loc, at = loc, (alike(known) if indices.lead else known).astype(np.int64) + src_base_addr
         if (unknown % size).any() or (unknown >> src.bounds[1].bit_length()).any():  # an And may have bounded it
             raise core.fault("out-of-range", "nothing has defined an offset of `Gather`, so it may point anywhere")
         if (at % size).any():
@@ -234,7 +234,7 @@ def gather_mask(core: Core, dst: Tensor, src: Tensor, pattern: int, count: int, 
         picked = (np.arange(repeat)[:, None] * count + np.arange(first, count, step)).ravel()
         target = lanes_at(core, "GatherMask", dst, len(picked))
         _issue_gather_mask(
-            active, [source], target, lambda: target.write(source.read()[picked], source.poison()[picked])
+            active, [source], target, lambda: target.write(source.read()[..., picked], source.poison()[..., picked])
         )
 
 

@@ -92,9 +92,9 @@ def types_on(chip: Chip, name: str, on_the_a2: Sequence[Element]) -> Sequence[El
 
 
 def constant(core: Core, name: str, value: float | Array, dtype: Element) -> Array:
-    """A scalar operand, as one element. A float is rounded, and an integer must fit."""
+    """A scalar operand, as one element for each core. A float is rounded, and an integer must fit."""
     if isinstance(value, np.ndarray):
-        return value.astype(dtype).reshape(1)
+        return value.astype(dtype).reshape(-1, 1) if value.size > 1 else value.astype(dtype).reshape(1)
     if dtype.kind not in "iu":
         return np.array([float(value)]).astype(dtype)
     if value % 1 != 0:
@@ -142,7 +142,7 @@ def runs_at(core: Core, name: str, tensor: Tensor, offsets: Array, length: int, 
 def rows_at(core: Core, name: str, tensor: Tensor, rows: int, pitch: int, width: int) -> Span:
     """All in bytes."""
     if tensor.memory is None:
-        span = HostRows(core.host_log, tensor.address, rows, pitch, width)
+        span = HostRows(core.host_log, tensor.address, rows, pitch, width, "", tensor.shifts)
         _in_range(core, name, tensor, span.address, span.end)
         return span
     _in_range(core, name, tensor, tensor.address, tensor.address + (rows - 1) * pitch + width)

@@ -118,17 +118,17 @@ def _folding(active: Active, target: Lanes, source: Lanes) -> Callable[[], None]
         return None
     width = int(np.searchsorted(active.numbered(), active.width))
     total = Lanes(target.memory, target.dtype, np.r_[target.at][:width])
-    shape = 1 + -(-active.count // width), width
+    lead, terms = target.lead, 1 + -(-active.count // width)
 
-    def stacked(start: Array, terms: Array, nothing: Array | int) -> Array:
-        rows = np.empty(shape[0] * width, start.dtype)
-        rows[:width], rows[width : width + len(terms)], rows[width + len(terms) :] = start, terms, nothing
-        return rows.reshape(shape)
+    def stacked(start: Array, rest: Array, nothing: Array | int) -> Array:
+        rows, end = np.empty((*lead, terms * width), start.dtype), width + active.count
+        rows[..., :width], rows[..., width:end], rows[..., end:] = start, rest, nothing
+        return rows.reshape(*lead, terms, width)
 
     def effect() -> None:
-        values = numbers.folded(active.name, stacked(total.read(), source.read(), nothing), 0)[0]
+        values = numbers.folded(active.name, stacked(total.read(), source.read(), nothing), -2)[..., 0, :]
         is_defined = source.is_defined() and total.is_defined()
-        total.write(values, None if is_defined else np.asarray(stacked(total.poison(), source.poison(), 0).any(0)))
+        total.write(values, None if is_defined else np.asarray(stacked(total.poison(), source.poison(), 0).any(-2)))
 
     nothing = numbers.neutral(active.name, target.dtype)
     return effect if width > 1 else None

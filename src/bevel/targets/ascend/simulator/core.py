@@ -164,8 +164,8 @@ class Core:
         for counter in self.counters.values():
             counter.taken_by.clear()
         self.mutexes.clear()
-        self.host_log.clear()
-        self.host_log.whole, self.host_log.may_hold_lock, self.scalar_cycles = [], False, 0
+        self.host_log.reset()
+        self.scalar_cycles = 0
 
     def issue(self, work: Work) -> None:
         if (queue := self.queues.get(work.pipe)) is None:

@@ -26,9 +26,9 @@ from bevel.targets.ascend.ops import SERIAL_FUNCTION
 from bevel.targets.ascend.simulator.core import Core, Group, Work
 from bevel.targets.ascend.simulator.memory import HostLog, Tensor
 from bevel.targets.ascend.simulator.plan import Plan
-from bevel.targets.ascend.simulator.programs import CachingUnit, Results
 from bevel.targets.ascend.simulator.races import Races
 from bevel.targets.ascend.simulator.relay import Relay
+from bevel.targets.ascend.simulator.scalar_unit import CachingUnit, Results
 from bevel.targets.ascend.simulator.timeline import Estimate
 
 _MUTEXES = 32  # an explicit kernel may take the ids that Ascend C's libraries keep for themselves

@@ -1,16 +1,21 @@
-"""Memories that know which bits are poison, and which instruction of each pipe last touched each byte."""
+"""Memories that know which bits are poison, and which instruction of each pipe last touched each byte.
+
+While cores run in lockstep, a memory has a copy for each, and all that is read or written has a leading axis of cores.
+`lead` is the shape of that axis, or else `()`.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bevel.ir.types import Array
-from bevel.targets.ascend.machine import CACHE_LINE, Element
+from bevel.targets.ascend.machine import BLOCK, CACHE_LINE, Element
 
 Stamp = tuple[int, int, bool]  # a pipe's number, an instruction's place on it, and whether that wrote
 _MAX_SEARCHED, _MAX_LISTED = 48, 4096  # accesses of one pipe, before they are stamped on their bytes
@@ -25,17 +30,37 @@ def _zeros(bits: int) -> memoryview:
     return memoryview(bytes(1 << bits))
 
 
+class Diverged(Exception):
+    """Cores that ran in lockstep cannot go on so. The first so many of them could have."""
+
+    def __init__(self, agreeing: int = 0) -> None:
+        self.agreeing = agreeing
+
+
+def alike(values: Array) -> Array:
+    """What all cores have, given each one's along the leading axis."""
+    differs = (values != values[0]).reshape(len(values), -1).any(1)
+    if differs.any():
+        raise Diverged(int(differs.argmax()))
+    return np.asarray(values[0])
+
+
 class Memory:
     """On a chip, or a kernel's workspace in GM. It starts as poison, which is NaN or -1 if it is read."""
 
     bytes: Array
+    lead: tuple[int, ...] = ()
 
     def __init__(self, space: str, size: int) -> None:
         self.space, self.size = space, size
         self.bytes, self._poison = _spare.pop(size, None) or (np.empty(size, np.uint8), bytearray(size))
-        self.poison, self._zeros = np.frombuffer(self._poison, np.uint8), _zeros(size.bit_length())
+        self.poison: Array = np.frombuffer(self._poison, np.uint8)
+        self._zeros = _zeros(size.bit_length())
+        self._start()
+
+    def _start(self) -> None:
         self._views: dict[tuple[Element, int], tuple[Array, Array]] = {}
-        self.remembered: dict[Hashable, Any] = {}  # for instructions, to keep spans that are slow to work out
+        self.remembered: dict[Any, Any] = {}  # for instructions, to keep spans that are slow to work out
         self.reset()
 
     def reset(self) -> None:
@@ -60,19 +85,40 @@ class Memory:
         return found
 
 
+class Memories(Memory):
+    """Those of several cores. Only the part that buffers have claimed is ever touched."""
+
+    def __init__(self, space: str, size: int, cores: int) -> None:
+        self.space, self.size, self.lead, self._claimed = space, size, (cores,), 0
+        self.bytes, self.poison = np.empty((2, cores, size), np.uint8)
+        self._start()
+
+    def reset(self) -> None:
+        self._claimed, self.stamps = 0, {}
+
+    def claim(self, end: int) -> None:
+        self.bytes[:, self._claimed : end] = self.poison[:, self._claimed : end] = 0xFF
+        self._claimed = max(self._claimed, end)
+
+    def is_defined(self, start: int, end: int) -> bool:
+        return not np.count_nonzero(self.poison[:, start:end])
+
+
 def _runs(array: Array, kind: Element, step: int) -> Array:
-    """Items of this kind, one every `step` bytes, which may overlap."""
-    return np.ndarray(max((array.nbytes - kind.itemsize) // step + 1, 0), kind, array.data, 0, (step,))
+    """Items of this kind, one every `step` bytes of the last axis. They may overlap."""
+    count = max((array.shape[-1] - kind.itemsize) // step + 1, 0)
+    return np.ndarray((*array.shape[:-1], count), kind, array.data, 0, (*array.strides[:-1], step))
 
 
 class _Stamps:
     """For each byte, the place of one pipe's last read, or of its last write. The latest accesses are only listed."""
 
-    __slots__ = ("latest", "listed", "of_bytes", "settled", "size")
+    __slots__ = ("end", "latest", "listed", "of_bytes", "settled", "size", "start")
 
     def __init__(self, size: int) -> None:
         self.size, self.latest, self.settled = size, 0, 0
         self.listed: list[tuple[int, Lanes]] = []
+        self.start, self.end = size, 0  # of all that are listed
         self.of_bytes: Array | None = None
 
     def settle(self) -> None:
@@ -80,12 +126,12 @@ class _Stamps:
         for span, place in sorted({span: place for place, span in self.listed}.items(), key=lambda item: item[1]):
             places, at = span.among(self.of_bytes)
             places[at] = place
-        self.settled, self.listed = self.latest, []
+        self.settled, self.listed, self.start, self.end = self.latest, [], self.size, 0
 
     def last(self, span: Lanes, known: int) -> int:
         """The place of the last access that meets `span`, if that is after `known`."""
         start, end, left = span.start, span.end, _MAX_SEARCHED
-        for place, other in reversed(self.listed):
+        for place, other in reversed(self.listed) if self.start < end and start < self.end else ():
             if place <= known:
                 return 0
             meets, left = other.start < end and start < other.end, left - 1
@@ -97,25 +143,28 @@ class _Stamps:
         if self.of_bytes is None or self.settled <= known:
             return 0
         places, at = span.among(self.of_bytes)
-        return int(places[at].max(initial=0))
+        return int(
+            max(places[at].tolist()) if span.is_dense and 0 < end - start <= BLOCK else places[at].max(initial=0)
+        )
 
 
 class Lanes:
     """Elements of a `Memory`: a slice of them, or a `run` from each of some places. They are read in this `shape`."""
 
-    __slots__ = ("_at", "_poison", "_values", "dtype", "end", "is_dense", "memory", "run", "shape", "start")
+    __slots__ = ("_at", "_poison", "_values", "dtype", "end", "is_dense", "lead", "memory", "run", "shape", "start")
 
     def __init__(
         self, memory: Memory, dtype: Element, at: slice | Array, run: int = 1, shape: Sequence[int] = ()
     ) -> None:
-        self.memory, self.dtype, self._at, self.run = memory, dtype, at, run
+        self.memory, self.dtype, self._at, self.run, self.lead = memory, dtype, at, run, memory.lead
         self._values, self._poison = memory.views(dtype, run)
         if isinstance(at, slice):
-            first, end, self.is_dense, self.shape = at.start, at.stop, True, shape or (at.stop - at.start,)
-            self._values, self._poison = self._values[at], self._poison[at]
+            first, end, self.is_dense, shape = at.start, at.stop, True, (at.stop - at.start,)
+            self._values, self._poison = self._values[..., at], self._poison[..., at]
         else:
             first, end = (int(at.min()), int(at.max()) + run) if at.size else (0, 0)
-            self.is_dense, self.shape = False, shape or at.shape
+            self.is_dense, shape = False, shape or at.shape
+        self.shape = (*self.lead, *shape)
         self.start: int = first * dtype.itemsize
         self.end: int = end * dtype.itemsize
 
@@ -133,7 +182,7 @@ class Lanes:
     def at(self) -> slice | Array:
         if isinstance(self._at, slice) or self.run == 1:
             return self._at
-        return np.add.outer(self._at, np.arange(self.run)).reshape(self.shape)
+        return np.add.outer(self._at, np.arange(self.run)).reshape(self.shape[len(self.lead) :])
 
     @property
     def weight(self) -> int:
@@ -152,7 +201,8 @@ class Lanes:
         return self.memory.is_defined(self.start, self.end) or not (self.is_dense or np.count_nonzero(self.poison()))
 
     def _taken(self, items: Array, kind: Element | str) -> Array:
-        return items[self._at] if self.run == 1 else items[self._at].view(kind).reshape(self.shape)
+        taken = np.ascontiguousarray(items[:, self._at]) if self.lead else items[self._at]
+        return taken if self.run == 1 else taken.view(kind).reshape(self.shape)
 
     def write(self, values: Array, poison: Array | None = None) -> None:
         """`poison` has a bit for each bit, or a boolean for each element."""
@@ -162,17 +212,17 @@ class Lanes:
         elif self.is_dense:
             self._poison.fill(0)
         elif not self.memory.is_defined(self.start, self.end):
-            self._poison[self._at] = np.zeros((), self._poison.dtype)
+            self._poison[..., self._at] = np.zeros((), self._poison.dtype)
         self._put(self._values, values, self.dtype)
 
     def _put(self, items: Array, values: Array, kind: Element) -> None:
         if self.is_dense:
             items[...] = values
         elif self.run == 1:
-            items[self._at] = values
+            items[..., self._at] = values
         else:
             (whole := np.empty(self.shape, kind))[...] = values
-            items[self._at] = whole.reshape(-1).view(items.dtype)
+            items[..., self._at] = whole.reshape(*self.lead, -1).view(items.dtype)
 
     def among(self, of_bytes: Array) -> tuple[Array, slice | Array]:
         """A view of an array with an item for each byte of the memory, and the index of this span's in that view."""
@@ -197,6 +247,10 @@ class Lanes:
         if self.start < self.end:
             stamps.latest = place
             stamps.listed.append((place, self))
+            if self.start < stamps.start:
+                stamps.start = self.start
+            if self.end > stamps.end:
+                stamps.end = self.end
             if len(stamps.listed) == _MAX_LISTED:
                 stamps.settle()
 
@@ -227,12 +281,24 @@ class HostLog:
     """A core's accesses to the user's tensors."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.recent: dict[tuple[int, bool], _Recent] = {}  # that a new one may be in conflict with
         self.whole: list[tuple[HostRows, Stamp]] = []  # for the search for lost updates
         self.may_hold_lock = False  # after an atomic that gave a value; what it reads from then on is left out
+        self.overwritten: list[tuple[HostRows, Array]] = []  # by cores in lockstep, who may have to take it back
 
     def clear(self) -> None:
         self.recent.clear()
+
+
+class Shifts(NamedTuple):
+    """For each of the cores in lockstep, how far its address lies above the lowest."""
+
+    each: Array
+    most: int
+    step: int | None  # from core to core, if that is steady
 
 
 class HostRows(NamedTuple):
@@ -244,33 +310,59 @@ class HostRows(NamedTuple):
     pitch: int
     width: int
     atomic: str = ""  # updates of one kind may land in any order
+    shifts: Shifts | None = None
 
     @property
     def end(self) -> int:
-        return self.address + (self.rows - 1) * self.pitch + self.width
+        return self.address + (self.rows - 1) * self.pitch + self.width + (self.shifts.most if self.shifts else 0)
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.rows, self.width
+    def lead(self) -> tuple[int, ...]:
+        return self.shifts.each.shape if self.shifts else ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.lead, self.rows, self.width) if self.shifts else (self.rows, self.width)
 
     def moved(self, distance: int) -> HostRows:
-        return HostRows(self.log, self.address + distance, self.rows, self.pitch, self.width, self.atomic)
+        return tuple.__new__(HostRows, (self.log, self.address + distance, *self[2:]))
+
+    def of_core(self, number: int) -> HostRows:
+        return self._replace(shifts=None).moved(int(self.shifts.each[number])) if self.shifts else self
+
+    def _view(self) -> tuple[Array, Array | EllipsisType]:
+        """Of the process's memory, and the index of these rows in that."""
+        first, strides, shifts = self.address - _FIRST_ADDRESS, (self.pitch, 1), self.shifts
+        if shifts is None:
+            return np.ndarray((self.rows, self.width), np.uint8, _PROCESS, first, strides), ...
+        if shifts.step is not None:
+            return np.ndarray(self.shape, np.uint8, _PROCESS, first, (shifts.step, *strides)), ...
+        return np.ndarray(
+            (shifts.most + 1, self.rows, self.width), np.uint8, _PROCESS, first, (1, *strides)
+        ), shifts.each
 
     def read(self) -> Array:
-        return np.ndarray((self.rows, self.width), np.uint8, _PROCESS, self.address - _FIRST_ADDRESS, (self.pitch, 1))
+        view, at = self._view()
+        return view if at is ... else view[at]
 
     def poison(self) -> Array:
-        return np.zeros((self.rows, self.width), np.uint8)
+        return np.zeros(self.shape, np.uint8)
 
     def is_defined(self) -> bool:
         return True
 
     def write(self, values: Array, poison: Array | None = None) -> None:
-        self.read()[...] = values
+        view, at = self._view()
+        if self.shifts:
+            self.log.overwritten.append((self, view[at].copy()))
+        view[at] = values
 
     def meets(self, other: HostRows) -> bool:
         if self.end <= other.address or other.end <= self.address:
             return False
+        if self.shifts and other.shifts:
+            cores = np.unique(self.shifts.each - other.shifts.each, return_index=True)[1]
+            return any(self.of_core(k).meets(other.of_core(k)) for k in cores)
         if self.pitch == other.pitch > 0:  # as two tiles of one matrix are
             distance = other.address - self.address
             first, last = (distance - self.width) // self.pitch + 1, (distance + other.width - 1) // self.pitch
@@ -313,13 +405,14 @@ class Tensor(NamedTuple):
     address: int
     bounds: tuple[int, int]
     origin: int = 0  # of its allocation, which on an NPU would start a cache line
+    shifts: Shifts | None = None
 
     @property
     def space(self) -> str:
         return self.memory.space if self.memory else "gm"
 
     def moved(self, elements: int) -> Tensor:
-        return Tensor(self.memory, self.dtype, self.address + elements * self.dtype.itemsize, self.bounds, self.origin)
+        return Tensor(self.memory, self.dtype, self.address + elements * self.dtype.itemsize, *self[3:])
 
     @property
     def cache_line(self) -> int:

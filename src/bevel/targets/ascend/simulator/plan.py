@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from bevel.ir.nodes import Const, Kernel, Op, Region, Value
 from bevel.targets.ascend.instructions import decoded
-from bevel.targets.ascend.simulator.translation import Function, native, translated, values_shared
+from bevel.targets.ascend.simulator.translation import Function, as_function, native, translated, values_shared
 from bevel.targets.ascend.simulator.vector_functions import Compiled
 
 K = TypeVar("K")
@@ -28,8 +28,9 @@ class _Lasting:
 
     def __init__(self, kernel: Kernel) -> None:
         shared = values_shared(kernel)
-        self.constants: dict[Value, Any] = {x: native(x, x.array) for x in shared if isinstance(x, Const)}
-        self.instructions, self.functions = Lazy(decoded), Lazy(Compiled)
+        used = shared.union(*(op.operands for op in kernel.body.walk()))
+        self.constants: dict[Value, Any] = {x: native(x, x.array) for x in used if isinstance(x, Const)}
+        self.instructions, self.functions, self.arithmetic = Lazy(decoded), Lazy(Compiled), Lazy(as_function)
         self.regions = Lazy[type, Lazy[Region, Function]](lambda unit: Lazy(lambda x: translated(x, unit, shared)))
 
 
@@ -42,6 +43,6 @@ class Plan:
     def __init__(self, kernel: Kernel, unit: type) -> None:
         lasting = _lasting.get(kernel) or _lasting.setdefault(kernel, _Lasting(kernel))
         self.kernel, self.regions = kernel, lasting.regions[unit]
-        self.instructions, self.functions = lasting.instructions, lasting.functions
+        self.instructions, self.functions, self.arithmetic = lasting.instructions, lasting.functions, lasting.arithmetic
         self.constants = lasting.constants
         self.arguments: dict[Op, Sequence[Any]] = {}  # what the loads of them give

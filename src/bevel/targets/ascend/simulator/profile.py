@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from bevel.ir.nodes import Kernel, Region
 from bevel.targets.ascend.simulator.core import Core
-from bevel.targets.ascend.simulator.programs import CachingUnit, simulate
+from bevel.targets.ascend.simulator.programs import simulate
+from bevel.targets.ascend.simulator.scalar_unit import CachingUnit
 from bevel.targets.ascend.simulator.timeline import Estimate
 from bevel.targets.ascend.simulator.translation import Scalar
 

@@ -1,44 +1,29 @@
-"""Runs the last IR before printing: a Python function for each region is the scalar unit, and issues to the pipes."""
+"""Runs a launch's programs on all its cores."""
 
 from __future__ import annotations
 
-import copy
-import ctypes
-import functools
-import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from bevel.errors import BevelError
 from bevel.ir import ops
 from bevel.ir.interpreter import Launch, Program
-from bevel.ir.nodes import Const, Kernel, Op, Region, Value
-from bevel.ir.types import I1, Array
+from bevel.ir.nodes import Kernel
 from bevel.passes.host import argument_slot, pointer_slots
-from bevel.passes.programs import is_program_loop
 from bevel.progress import Task
 from bevel.runtime.arguments import ANYWHERE
-from bevel.targets.ascend.instructions import core_regions, element_name
-from bevel.targets.ascend.isa import copies
-from bevel.targets.ascend.isa.registers.unit import call
-from bevel.targets.ascend.isa.table import BYTE
-from bevel.targets.ascend.machine import ELEMENTS, Element, Pipe, chip_of
-from bevel.targets.ascend.simulator.core import ALL_LANES, Core, Group
-from bevel.targets.ascend.simulator.issues import MODES, Issues, modes_of, site_of
+from bevel.targets.ascend.instructions import core_regions
+from bevel.targets.ascend.machine import chip_of
+from bevel.targets.ascend.simulator.core import Group
+from bevel.targets.ascend.simulator.lockstep import Lockstep
 from bevel.targets.ascend.simulator.lost_updates import Traffic
-from bevel.targets.ascend.simulator.memory import Memory, Tensor
-from bevel.targets.ascend.simulator.plan import Lazy, Plan
-from bevel.targets.ascend.simulator.relay import Relay
+from bevel.targets.ascend.simulator.plan import Plan
+from bevel.targets.ascend.simulator.scalar_unit import CachingUnit, ScalarUnit
 from bevel.targets.ascend.simulator.timeline import Estimate
-from bevel.targets.ascend.simulator.translation import Scalar, as_array, native
 
-Results = Sequence[Array]
 MAX_PROGRAMS = 2**31 - 128  # so that the counter of no core wraps
-_ITERATIONS_UNWATCHED = 128
-_NO_WAITING = "on Ascend, a program cannot wait for a later one; end the kernel there, and launch a second"
 
 
 def core_count(kernel: Kernel, programs: int) -> int:
@@ -53,247 +38,29 @@ def simulate(
     storages: Sequence[tuple[int, int]],
     unit: type[ScalarUnit] | None = None,
 ) -> Estimate:
-    """Raises `AssumptionFailed` before anything is written. Groups of cores run one after another."""
+    """Raises `AssumptionFailed` before anything is written. All is as if groups of cores ran one after another,
+    and with a `unit` given they do."""
     arguments = np.frombuffer(block, np.uint8)
     launch = Launch([np.array(arguments.ctypes.data)], (core_count(kernel, math.prod(grid)), 1, 1))
     kinds = ["cube"] * (len(core_regions(kernel)) > 1) + ["vector"] * kernel.attrs.get("vector_cores", 1)
-    group, traffic, unit = Group(chip_of(kernel), kinds), Traffic(), unit or CachingUnit
-    program, slowest = unit(Plan(kernel, unit), launch, 0, group, storages), Estimate(-1, 0, ())
+    group, traffic, plan = Group(chip_of(kernel), kinds), Traffic(), Plan(kernel, unit or CachingUnit)
+    program, slowest = (unit or CachingUnit)(plan, launch, 0, group, storages), Estimate(-1, 0, ())
+    lockstep = Lockstep(program, math.prod(grid)) if unit is None and len(kinds) == 1 else None
     own = [(x.ctypes.data, x.ctypes.data + x.size) for x in (arguments, program.workspace.bytes)]
     launch.memory.add([*own, *storages])
     with np.errstate(all="ignore"), Task(f"simulating {kernel.name}", launch.grid[0], "cores") as task:
         if kernel.host:
             Program(kernel, launch, 0, lambda: None).run(kernel.host, launch.args)
-        for number in range(launch.grid[0]):
-            if number:
-                program.reset(number)
-            program.run_kernel()
-            traffic.record(number, group)
-            task.done += 1
-            slowest = Estimate.of(group) if group.cycles > slowest.cycles else slowest
+        while (number := task.done) < launch.grid[0]:
+            if (ran := lockstep.run(number) if lockstep else None) is None:
+                (ran := program).run_as(number)
+            traffic.record(number, ran.group)
+            task.done += ran.cores
+            slowest = Estimate.of(ran.group) if ran.group.cycles > slowest.cycles else slowest
     for memory in (x for core in group.cores for x in core.memories.values()):
         memory.release()
     traffic.check()
     return slowest
-
-
-def _check_exit(core: Core, saturated_on_entry: bool) -> None:
-    log = core.queues[Pipe.S].log
-    if not log or log[-1].name != "PipeBarrier<ALL>":
-        raise core.fault("unfinished-work", "the kernel does not end with PipeBarrier<PIPE_ALL>")
-    if core.counts_lanes or core.mask != ALL_LANES or core.atomic or core.saturates != saturated_on_entry:
-        raise core.fault("state-left-set", "the kernel leaves its mask, atomic mode or saturation changed for the next")
-
-
-class ScalarUnit(Program):
-    values: dict[Value, Scalar]
-
-    def __init__(
-        self, plan: Plan, launch: Launch, number: int, group: Group, storages: Sequence[tuple[int, int]]
-    ) -> None:
-        super().__init__(kernel := plan.kernel, launch, number, lambda: None)
-        self.plan, self.values = plan, dict(plan.constants)
-        self.group, self.core, self.storages = group, group.cores[-1], sorted(storages, key=lambda x: -x[1])
-        self.workspace, self.tensors = Memory("gm", kernel.attrs.get("scratch", 0)), dict[Value, Tensor]()
-        self.workspace_address: int = self.workspace.bytes.ctypes.data
-
-    def reset(self, number: int) -> None:
-        """To run as the next group of cores."""
-        self.number, self.core, self.values = number, self.group.cores[-1], dict(self.plan.constants)
-        self.group.reset()
-        self.workspace.reset()
-
-    def run_kernel(self) -> None:
-        saturates = self.number % 2 == 0  # the vendor's pages disagree on how a kernel finds control bit 48
-        for core in self.group.cores:
-            core.saturates = saturates
-        self.run(self.kernel.body, self.launch.args)
-        self.group.finish()
-        for core in self.group.cores:
-            _check_exit(core, saturates)
-
-    def run(self, region: Region, args: Sequence[Array]) -> list[Array]:
-        return list(map(as_array, region.yields, self.enter(region, list(map(native, region.params, args)))))
-
-    def enter(self, region: Region, args: Sequence[Scalar]) -> Sequence[Scalar]:
-        return self.plan.regions[region](self, *args)
-
-    def __getitem__(self, value: Value) -> Array:
-        return value.array if isinstance(value, Const) else as_array(value, self.values[value])
-
-    def on_if(self, op: Op) -> Sequence[Scalar]:
-        return self.enter(op.regions[not self.values[op.args[0]]], ())
-
-    def on_for(self, op: Op) -> Sequence[Scalar]:
-        start, stop, step, *inits = map(self.values.__getitem__, op.args)
-        carried: Sequence[Scalar] = inits
-        body, is_unordered = op.regions[0], is_program_loop(op) and "one_core" not in self.kernel.attrs
-        for counter in range(start, stop, step) if step > 0 else ():
-            if is_unordered:  # the races of programs are for `bevel check` to find
-                self.core.host_log.clear()
-            carried = self.enter(body, (counter, *carried))
-        return carried
-
-    def on_cores(self, op: Op) -> None:
-        """The cube core never reads what the others compute, so all its instructions are queued first."""
-        self.core = self.group.cores[0]
-        self.run(op.regions[0], ())
-        self.on_vector_cores(op.regions[1], ())
-
-    def on_vector_cores(self, region: Region, args: Sequence[Array]) -> None:
-        runs = [functools.partial(self.on_core(x).run, region, args) for x in self.group.kin(self.group.cores[-1])]
-        if len(runs) == 1:
-            runs[0]()
-        else:
-            self.group.let_others_run = (relay := Relay(*runs)).switch
-            relay.run()
-
-    def on_core(self, core: Core) -> Self:
-        """A scalar unit that goes on from here."""
-        unit = copy.copy(self)
-        unit.core, unit.values = core, dict(self.values)
-        unit.tensors = {
-            x: y._replace(memory=core.memories[y.space]) for x, y in self.tensors.items() if y.space == "ub"
-        }
-        return unit
-
-    def on_sub_block(self, op: Op) -> Results:
-        return [np.array(self.group.kin(self.core).index(self.core), np.int32)]
-
-    def on_while(self, op: Op) -> Sequence[Scalar]:
-        """Nothing else runs meanwhile, so a loop that comes back to a state it was in never ends."""
-        carried: Sequence[Scalar] = [self.values[value] for value in op.args]
-        seen = list[int]()
-        for iteration in itertools.count():
-            go_on, *results = self.enter(op.regions[0], carried)
-            if not go_on:
-                break
-            carried = self.enter(op.regions[1], results)
-            lag = iteration - (1 << iteration.bit_length() >> 1)
-            if iteration >= _ITERATIONS_UNWATCHED and lag in (
-                0,
-                2,
-                4,
-                6,
-            ):  # two apart, as the stages of a buffer alternate
-                seen = [*seen[: lag // 2], self.state(with_gm=lag > 2 and seen[0] == seen[1])]
-                if lag == 6 and seen[0] == seen[1] and seen[2] == seen[3]:
-                    raise BevelError("deadlock", "this loop waits for something that never comes", op.loc, _NO_WAITING)
-        return results
-
-    def state(self, with_gm: bool) -> int:
-        """A checksum. GM may be large, so it counts only once all else has stood still."""
-        parts = [x if isinstance(x, int) else x.tobytes() for x in self.values.values()]
-        parts += [x.bytes.tobytes() for x in (*self.core.memories.values(), self.workspace)]
-        parts += [ctypes.string_at(x[0], x[1] - x[0]) for x in self.storages if with_gm and x != ANYWHERE]
-        return hash(tuple(parts))
-
-    def on_block_id(self, op: Op) -> Results:
-        return [np.array(self.number, np.int32)]
-
-    def on_block_count(self, op: Op) -> Results:
-        return [np.array(self.launch.grid[0], np.int32)]
-
-    def on_scratch(self, op: Op) -> Results:
-        return [np.array(self.workspace_address)]
-
-    def on_alloc(self, op: Op) -> Results:
-        return self.place(op, int(self[address])) if (address := op.one("address")) else super().step(op)
-
-    def place(self, alloc: Op, start: int) -> Results:
-        memory, buffer = self.core.memories[alloc.attrs["scope"]], alloc.result
-        bounds = start, min(start + buffer.type.size, memory.size)
-        self.tensors[buffer] = Tensor(memory, ELEMENTS[element_name(buffer.dtype)], start, bounds)
-        return [np.array(start, np.int32)]
-
-    def in_global(self, pointer: Value, element: Element) -> Tensor:
-        address = self.values[pointer]
-        if 0 <= address - self.workspace_address < self.workspace.size:
-            return Tensor(self.workspace, element, address - self.workspace_address, (0, self.workspace.size))
-        for bounds in self.storages:
-            if bounds[0] <= address < bounds[1]:
-                return Tensor(None, element, address, bounds)
-        return Tensor(None, element, address, (address, address))
-
-    def element(self, tensor: Tensor, like: Value) -> Results:
-        raw = copies.get_value(self.core, tensor)
-        return [np.asarray(raw != 0) if like.dtype is I1 else raw.view(like.dtype.numpy)]
-
-    def on_get(self, op: Op) -> Results:
-        if (tensor := self.tensors.get(op.buffer)) is None:
-            return super().step(op)
-        return self.element(tensor.moved(self.values[op.indices[0]]), op.result)
-
-    def on_put(self, op: Op) -> None:
-        if (tensor := self.tensors.get(op.buffer)) is None:
-            super().step(op)
-        else:
-            copies.set_value(self.core, tensor.moved(self.values[op.indices[0]]), self[op.value].view(tensor.dtype))
-
-    def on_load(self, op: Op) -> Results:
-        if op not in self.plan.arguments and argument_slot(op.pointer, self.kernel) is not None:
-            self.plan.arguments[op] = [x[()] for x in super().step(op)]
-        if op in self.plan.arguments:
-            return self.plan.arguments[op]
-        if not all(self.values[mask] for mask in op.many("mask")):
-            return super().step(op)
-        return self.element(self.in_global(op.pointer, ELEMENTS[element_name(op.result.dtype)]), op.result)
-
-    def on_vector_function(self, op: Op) -> None:
-        function = self.plan.functions[op]
-        captured = {x: self.tensors.get(x) or self[x] for x in function.arguments}
-        call(self.core, "vector function", lambda unit: function.run(unit, captured))
-
-    def on_instruction(self, op: Op) -> None:
-        (issue, fields, mode), values, operands = self.plan.instructions[op], self.values, list[Any]()
-        for letter, value, offset, element in fields:
-            if letter == "i":
-                operands.append(int(values[value]))
-            elif offset is not None:
-                memory, _, start, bounds, _ = self.tensors[value]
-                operands.append(Tensor(memory, element, start + int(values[offset]) * element.itemsize, bounds))
-            else:
-                operands.append(self[value].view(element) if letter == "e" else self.in_global(value, element))
-        issue(self.core, *operands, *mode)
-
-
-class CachingUnit(ScalarUnit):
-    """For kernels whose instructions depend on no state of a core but its `MODES`."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.sites, self.issues = Lazy(site_of), Issues()
-        self.places: dict[tuple[Op, Core, int], Tensor] = {}
-
-    def on_alloc(self, op: Op) -> Sequence[Scalar]:
-        if "address" not in op.named:
-            return super().on_alloc(op)
-        buffer, start = op.results[0], self.values[op.named["address"][0]]
-        if (tensor := self.places.get(key := (op, self.core, start))) is None:
-            self.place(op, start)
-            tensor = self.places[key] = self.tensors[buffer]
-        self.tensors[buffer] = tensor
-        return (start,)
-
-    def on_instruction(self, op: Op) -> None:
-        if (site := self.sites[op]) is None:
-            return super().on_instruction(op)
-        core, (operands, pointer, has_modes), address = self.core, site, None
-        key: tuple[Any, ...] = op, core, operands(self.values), has_modes and modes_of(core)
-        if pointer and 0 <= (address := self.values[pointer]) - self.workspace_address < self.workspace.size:
-            key, address = (*key, address), None
-        known = self.issues.get(key)
-        if known is None or (address is not None and known.work and address not in known.addresses):
-            bounds = self.in_global(pointer, BYTE).bounds if pointer and address is not None else None
-            return self.issues.record(key, core, functools.partial(super().on_instruction, op), bounds)
-        work, before, after, modes, first_address, _ = known
-        core.scalar_cycles += before
-        if work:
-            core.issue(work if address is None else work.moved(address - first_address))
-        core.scalar_cycles += after
-        for name, mode in zip(MODES, modes) if modes else ():
-            setattr(core, name, mode)
-        return None
 
 
 def storages_of(kernel: Kernel, slots: Sequence[Any]) -> list[tuple[int, int]]:

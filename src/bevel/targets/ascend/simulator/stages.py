@@ -26,7 +26,8 @@ from bevel.targets.ascend.loops import is_on_cube
 from bevel.targets.ascend.machine import KIB, SCOPES, rounded_up
 from bevel.targets.ascend.ops import GROUP_BARRIER, PAIR_BARRIER
 from bevel.targets.ascend.simulator.memory import Memory
-from bevel.targets.ascend.simulator.programs import Results, ScalarUnit, simulate, storages_of
+from bevel.targets.ascend.simulator.programs import simulate, storages_of
+from bevel.targets.ascend.simulator.scalar_unit import Results, ScalarUnit
 
 
 def emulate(kernel: Kernel, grid: tuple[int, int, int], block: bytes) -> None:

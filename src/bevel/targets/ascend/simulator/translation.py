@@ -157,12 +157,28 @@ class _Translator:
             self.lines.append(f"{element} = {self.use(op.value)}")
 
     def arithmetic(self, op: Op) -> str:
-        args, dtype, to = [self.use(x) for x in op.args], op.args[0].dtype, op.result.dtype
-        form = _form(op) if all(map(is_scalar, (*op.args, op.result))) else "{meaning}"
-        meaning = f"{self.held(functools.partial(_by_meaning, op))}({', '.join(args)})" if "{meaning}" in form else ""
-        u, v = (f"({x} & {(1 << dtype.bits) - 1})" for x in (args[0], args[-1]))
-        size = to.target.size if op.kind is ops.ADDPTR else 0
-        return form.format(*args, x=args[0], y=args[-1], u=u, v=v, bits=dtype.bits, size=size, meaning=meaning)
+        return _expression(op, [self.use(x) for x in op.args], lambda: self.held(functools.partial(_by_meaning, op)))
+
+
+def _expression(op: Op, args: Sequence[str], name_of_meaning: Callable[[], str]) -> str:
+    form, bits = _form(op) if all(map(is_scalar, (*op.args, op.result))) else "{meaning}", op.args[0].dtype.bits
+    meaning = f"{name_of_meaning()}({', '.join(args)})" if "{meaning}" in form else ""
+    u, v = (f"({x} & {(1 << bits) - 1})" for x in (args[0], args[-1]))
+    size = op.result.dtype.target.size if op.kind is ops.ADDPTR else 0
+    return form.format(*args, x=args[0], y=args[-1], u=u, v=v, bits=bits, size=size, meaning=meaning)
+
+
+def as_function(op: Op) -> Callable[..., Scalar]:
+    """One op of arithmetic."""
+    args = [f"x{k}" for k in range(len(op.args))]
+    maker = _evaluated(f"lambda meaning: lambda {', '.join(args)}: {_expression(op, args, lambda: 'meaning')}")
+    return maker(functools.partial(_by_meaning, op))
+
+
+@functools.cache
+def _evaluated(text: str) -> Callable[..., Callable[..., Scalar]]:
+    function: Callable[..., Callable[..., Scalar]] = eval(text, {"np": np})
+    return function
 
 
 def _converted(value: Value, text: str) -> str:

@@ -76,6 +76,7 @@ class Compiled:
 
     def run(self, unit: VectorUnit, values: dict[Value, Any]) -> None:
         """`values` has a tensor for each buffer among the arguments."""
+        unit.axes = self.depth
         self._run(unit, values, self.body.ops, self.depth)
 
     def _run(self, unit: VectorUnit, values: dict[Value, Any], work: Sequence[Op], depth: int) -> None:

@@ -13,7 +13,7 @@ from bevel.targets.ascend.isa.registers.shuffles import moved
 from bevel.targets.ascend.isa.registers.unit import VectorUnit, instruction
 from bevel.targets.ascend.isa.registers.values import Mask, Poison, Register, either, only
 from bevel.targets.ascend.machine import BLOCK, REPEAT, Element
-from bevel.targets.ascend.simulator.memory import Lanes, Tensor
+from bevel.targets.ascend.simulator.memory import Diverged, Lanes, Tensor
 
 Offset = int | Array
 # For each way to load or store: the bytes of an element in UB, and those of its lane in the register.
@@ -74,6 +74,15 @@ def _run(unit: VectorUnit, tensor: Tensor, offset: Offset, size: int, count: int
     return Lanes(memory, _whole(size), slice(start // size, end // size)) if is_inside and memory else None
 
 
+def _shape(unit: VectorUnit, span: Lanes, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Of what a load gives. An axis of cores stands before those of all the loops."""
+    return (*span.lead, *[1] * (unit.axes + 1 - len(shape)), *shape) if span.lead else shape
+
+
+def _has_cores(unit: VectorUnit, tensor: Tensor, lanes: Array) -> bool:
+    return bool(tensor.memory and tensor.memory.lead) and lanes.ndim > unit.axes + 1
+
+
 def read(unit: VectorUnit, name: str, tensor: Tensor, places: Array, size: int, wanted: Array) -> tuple[Array, Poison]:
     """The other lanes are not touched, and hold any value."""
     unit.spend()
@@ -82,12 +91,10 @@ def read(unit: VectorUnit, name: str, tensor: Tensor, places: Array, size: int, 
     if not chosen.size:
         return np.zeros(wanted.shape, _whole(size)), None
     unit.access(name, span := _span(unit, name, tensor, chosen, size), False)
-    if is_whole and span.is_dense:
-        values, poison = span.read().reshape(places.shape).copy(), span.poison().reshape(places.shape)
-    else:
-        whole = Lanes(span.memory, span.dtype, places if is_whole else np.where(wanted, places, chosen[0]))
-        values, poison = whole.read(), whole.poison()
-    return values, poison != 0 if poison.any() else None
+    if not (is_whole and span.is_dense):
+        span = Lanes(span.memory, span.dtype, places if is_whole else np.where(wanted, places, chosen[0]))
+    shape = _shape(unit, span, places.shape if is_whole else np.broadcast_shapes(places.shape, wanted.shape))
+    return span.read().reshape(shape).copy(), None if span.is_defined() else span.poison().reshape(shape) != 0
 
 
 def write(unit: VectorUnit, name: str, tensor: Tensor, places: Array, source: Register, enabled: Array) -> None:
@@ -115,7 +122,9 @@ def load_run(
     span, whole, outside = _remembered(unit, tensor, offset, (size, count, aligned), find)
     unit.spend()
     unit.access(name, span, False)
-    return Register(whole.read(), either(None if span.is_defined() else whole.poison() != 0, outside))
+    shape = _shape(unit, span, (*np.shape(offset), count))
+    poison = None if span.is_defined() else whole.poison().reshape(shape) != 0
+    return Register(whole.read().reshape(shape), either(poison, outside))
 
 
 @instruction("LoadAlign", "r", "Reg::LoadAlign<{T[0]}, Reg::LoadDist::DIST_{mode[0]}>({out}, {0})")
@@ -129,7 +138,7 @@ def load_align(unit: VectorUnit, tensor: Tensor, offset: Offset, form: str) -> R
     if run := _run(unit, tensor, offset, size, REPEAT // wide):
         unit.spend()
         unit.access("LoadAlign", run, False)
-        lanes = run.read().reshape(*np.shape(offset), -1)
+        lanes = run.read().reshape(_shape(unit, run, (*np.shape(offset), -1)))
         poison = None if run.is_defined() else run.poison().reshape(lanes.shape) != 0
     else:
         lanes, poison = load_run(unit, "LoadAlign", tensor, size, REPEAT // wide, BLOCK, offset)
@@ -149,26 +158,31 @@ def store_align(unit: VectorUnit, tensor: Tensor, offset: Offset, source: Regist
         either(None if poison is None else poison[..., :: wide // size], doubtful),
     )
 
+    own = lanes.shape[_has_cores(unit, tensor, lanes) :]  # on each core
+    if not is_first and any(x is not None and _has_cores(unit, tensor, x) for x in (mask.bits, mask.poison)):
+        raise Diverged
+
     def find() -> tuple[Lanes | None, tuple[int, ...], slice | Array, Mask]:
         """Where the enabled lanes go, and which of all they are. The mask is kept, so that its `id` stays its own."""
         places = places_of(unit, "StoreAlign", tensor, offset, size, REPEAT // wide, size if is_first else BLOCK)
         enabled = True if is_first else mask.lanes(wide) if doubtful is None else mask.lanes(wide) | doubtful
-        places, enabled, _ = np.broadcast_arrays(places, enabled, lanes)
+        places, enabled, _ = np.broadcast_arrays(places, enabled, np.empty(own, bool))
         if not (picked := np.flatnonzero(enabled)).size:
             return None, (), picked, mask
         span = _span(unit, "StoreAlign", tensor, places[enabled], size)
         return span, places.shape, slice(len(picked)) if picked[-1] < len(picked) else picked, mask
 
-    is_plain = mask.is_full_at == wide and lanes.shape[:-1] == np.shape(offset)
+    is_plain = mask.is_full_at == wide and own[:-1] == (1,) * (len(own) - 1 - np.ndim(offset)) + np.shape(offset)
     picked: slice | Array
-    span, shape, picked = is_plain and _run(unit, tensor, offset, size, REPEAT // wide), lanes.shape, slice(None)
+    span, shape, picked = is_plain and _run(unit, tensor, offset, size, REPEAT // wide), own, slice(None)
     if not span:
-        span, shape, picked, _ = _remembered(unit, tensor, offset, (size, wide, lanes.shape, id(mask)), find)
+        span, shape, picked, _ = _remembered(unit, tensor, offset, (size, wide, own, id(mask)), find)
     unit.spend()
     if span:
-        stored = (lanes if lanes.shape == shape else np.broadcast_to(lanes, shape)).ravel()[picked]
+        shape, flat = _shape(unit, span, shape), (*span.lead, -1)
+        stored = (lanes if lanes.shape == shape else np.broadcast_to(lanes, shape)).reshape(flat)[..., picked]
         unit.access("StoreAlign", span, True, stored)
-        span.write(stored, None if poison is None else np.broadcast_to(poison, shape).ravel()[picked])
+        span.write(stored, None if poison is None else np.broadcast_to(poison, shape).reshape(flat)[..., picked])
 
 
 def _indexed(unit: VectorUnit, name: str, tensor: Tensor, offset: Offset, indices: Register) -> Array:
@@ -186,6 +200,8 @@ def gather(unit: VectorUnit, tensor: Tensor, offset: Offset, indices: Register, 
     size, wide = tensor.dtype.itemsize, indices.size
     doubtful = either(indices.poison, mask.poisoned(wide))
     places, enabled = np.broadcast_arrays(_indexed(unit, "Gather", tensor, offset, indices), mask.lanes(wide))
+    if _has_cores(unit, tensor, places) or (doubtful is not None and _has_cores(unit, tensor, doubtful)):
+        raise Diverged
     values, poison = read(unit, "Gather", tensor, places, size, enabled if doubtful is None else enabled & ~doubtful)
     lanes = (values * enabled).astype(_whole(wide), copy=False)
     return Register(lanes.view(tensor.dtype) if size == wide else lanes, only(either(poison, doubtful), enabled))

@@ -31,6 +31,7 @@ class VectorUnit:
     def __init__(self, core: Core, work: Work) -> None:
         self.core, self.work, self.loc = core, work, work.loc
         self.cycles, self.trips = 0.0, 1  # each instruction is run for `trips` iterations at once
+        self.axes = 0  # of iterations, in a register that has an axis of cores before them
         self.saturates = core.saturates
         self.unordered: list[tuple[Lanes, Location | None]] = []  # the stores since the last barrier
 
