@@ -3,11 +3,24 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 import pytest
+
+
+class _AsInstalled:
+    """pytest would rewrite the asserts of a plug-in's whole package, which means compiling all of Bevel once more."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, path) if name.startswith("bevel.") else None
+
+
+sys.meta_path.insert(0, _AsInstalled)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
