@@ -50,6 +50,11 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
+def set_up_triton_ascend(root: Path, folder: Path) -> None:
+    """A tutorial imports a module of the tests."""
+    sys.path.append(str(root / "third_party/ascend/unittest/pytest_ut"))
+
+
 def set_up_vllm_ascend(root: Path, folder: Path) -> None:
     """What its `setup.py` would do, short of building its C++."""
     (folder / "_build_info.py").write_text("__device_type__ = 'A2'\n")
@@ -68,7 +73,11 @@ def set_up_sgl_kernel_npu(root: Path, folder: Path) -> None:
     package.__path__ = [str(root / "python/sgl_kernel_npu/sgl_kernel_npu")]
 
 
-SET_UP = {"vllm-ascend": set_up_vllm_ascend, "sgl-kernel-npu": set_up_sgl_kernel_npu}
+SET_UP = {
+    "triton-ascend": set_up_triton_ascend,
+    "vllm-ascend": set_up_vllm_ascend,
+    "sgl-kernel-npu": set_up_sgl_kernel_npu,
+}
 
 
 def run(job: dict, position: int | None) -> tuple[str, str]:

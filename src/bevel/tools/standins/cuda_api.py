@@ -31,7 +31,7 @@ class Stream:
     """Work is done by the time it is queued, so there is never anything to wait for."""
 
     __class__ = torch.cuda.Stream
-    cuda_stream, stream_id, device, device_index = 0, 0, GPU, 0
+    cuda_stream, npu_stream, stream_id, device, device_index = 0, 0, 0, GPU, 0
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass

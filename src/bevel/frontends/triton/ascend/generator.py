@@ -31,6 +31,14 @@ class Generator(code_generator.CodeGenerator):  # type: ignore[misc]
     def visit__Range(self, node: _Range) -> Any:
         return tl.range
 
+    def visit_Assign(self, node: ast.Assign) -> Any:
+        """Values beyond the last name are dropped."""
+        names, values = node.targets[0], node.value
+        if isinstance(names, ast.Tuple) and isinstance(values, ast.Tuple) and len(values.elts) > len(names.elts):
+            node = copy.copy(node)
+            node.value = ast.copy_location(ast.Tuple(values.elts[: len(names.elts)], ast.Load()), values)
+        return super().visit_Assign(node)
+
     def visit_For(self, node: ast.For) -> Any:
         if isinstance(node.iter, ast.Call) and self.visit(node.iter.func) is extension.parallel:
             keywords = [keyword for keyword in node.iter.keywords if keyword.arg != "bind_sub_block"]

@@ -61,6 +61,8 @@ def _keywords(function: Any) -> tuple[str, ...]:
 
 
 def pack_arguments(own: Callable[..., Any], kernel: Any, backend: Any, kwargs: dict[str, Any], *rest: Any) -> Any:
+    """A launch has finished when it returns, so its `stream` changes nothing."""
+    kwargs = {name: value for name, value in kwargs.items() if name != "stream"}
     for name in kwargs:
         if name not in kernel.arg_names and not is_option(name):
             message = f"`{name}` is neither a parameter of `{kernel.__name__}` nor a launch option that Bevel knows"
