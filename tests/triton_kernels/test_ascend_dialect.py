@@ -89,6 +89,16 @@ def test_slices_and_inserts_in_or_past_a_tile(target, source, to, sizes, strides
     assert np.array_equal(out.numpy(), moved_by_numpy(x.numpy(), 3, source, to, sizes, strides))
 
 
+@on_the_cpu
+@pytest.mark.parametrize(("source", "to", "blamed"), [(9, 0, None), (11, 0, "extract_slice"), (0, 12, "insert_slice")])
+def test_check_reports_a_part_that_reaches_outside_its_tile(target, source, to, blamed):
+    with bevel.checking(raises=False) as checker:
+        move_part[(1,)](x := numbers(6, 20), torch.zeros_like(x), 3, (0, source), (0, to), (1, 9), (1, 1))
+    assert [(finding.kind, blamed in str(finding)) for finding in checker.findings] == [
+        ("undefined-lane", True)
+    ] * bool(blamed)
+
+
 @on_the_cpu_and_an_a2
 @pytest.mark.parametrize(("dtype", "descending"), [(torch.float32, False), (torch.uint8, True)])
 def test_sorts_and_flips_of_any_length(target, dtype, descending):
@@ -279,6 +289,24 @@ def test_launch_options_and_autotuning(target):
     assert x.tolist() == [3] * 6
     with pytest.raises(bevel.BevelError, match="`no_such_flag` is neither"):
         kernel[(1,)](x, 3, no_such_flag=True)
+
+
+@on_the_cpu
+def test_an_autotuner_with_no_configs_gets_block_sizes(target):
+    @triton.autotune(configs=[], key=["rows", "columns"])
+    @triton.jit
+    def kernel(x, out, rows, columns, SHARE: tl.constexpr, STEP: tl.constexpr, WIDTH: tl.constexpr):
+        column = tl.arange(0, WIDTH)
+        for first in range(0, SHARE, STEP):
+            row = tl.program_id(0) * SHARE + first + tl.arange(0, STEP)
+            tile = tl.load(x + row[:, None] * columns + column, (row[:, None] < rows) & (column < columns))
+            tl.atomic_add(out + row, tl.sum(tile, 1), row < rows)
+
+    x, out = numbers(401, 700), torch.zeros(401)
+    kernel[lambda meta: (triton.cdiv(401, meta["SHARE"]),)](x, out, 401, 700)
+    assert torch.equal(out, x.sum(1))
+    with pytest.raises(bevel.BevelError, match="cannot choose `SHARE`"):
+        kernel[(2,)](x, out, 401, 700)
 
 
 @triton.jit

@@ -19,7 +19,7 @@ _LISTENING: ContextVar[list[Timing] | None] = ContextVar("timings", default=None
 
 @contextlib.contextmanager
 def collected() -> Iterator[list[Timing]]:
-    token = _LISTENING.set(timings := [])
+    token = _LISTENING.set(timings := list[Timing]())
     try:
         yield timings
     finally:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from bevel.analysis.footprints import lanes_are_distinct
 from bevel.analysis.masks import walked_axes
-from bevel.analysis.ranges import Ranges
 from bevel.ir import ops
 from bevel.ir.builder import given
 from bevel.ir.levels import BLOCK_IR
-from bevel.ir.nodes import Box, Kernel, Op, Region, Value, box_operands, const, whole_box
+from bevel.ir.nodes import FALSE, Box, Kernel, Op, Region, Value, box_operands, const, whole_box
 from bevel.ir.rewrite import Rewriter
 from bevel.ir.types import I32, I64, Type, row_major_strides
 from bevel.passes.block.copies import fill
@@ -39,7 +38,6 @@ class _Bufferizer(Rewriter):
         super().__init__(kernel)
         self.placement = Placement(kernel)
         self.homes: dict[Value, Value] = {}
-        self.ranges = Ranges(kernel)
 
     def visit(self, op: Op) -> Sequence[Value]:
         has_tiles = any(value.shape and not value.type.scope for value in (*op.operands, *op.results))
@@ -86,8 +84,9 @@ class _Bufferizer(Rewriter):
         if op.kind is ops.TAKE:
             return read_at(source, const(op.attrs["index"]), replaces=False)
         if op.kind is ops.SLICE:
-            places = zip(self.places(op, at), source.shape, self.fitting(op))
-            return self.reader(tuple(x if fits else b(ops.MINU, x, n - 1) for x, n, fits in places), memo)(source)
+            unsure, places = self.placement.unsure_axes(op), enumerate(self.places(op, at))
+            at = tuple(b(ops.MINU, x, source.shape[k] - 1) if k in unsure else x for k, x in places)
+            return self.reader(at, memo)(source)
         if op.kind is ops.CONCAT:
             half = source.shape[axis]
             in_first = b(ops.LT, at[axis], half)
@@ -114,11 +113,23 @@ class _Bufferizer(Rewriter):
         ]
         return [b(ops.ADD, step, first) for step, first in zip(steps, self.each(offsets))]
 
-    def fitting(self, op: Op) -> Iterator[bool]:
-        """For each axis, whether the part is known to lie within the whole."""
-        for n, first, stride, extent in zip(*ops.window_of(op), op.attrs["strides"], op.args[0].shape):
-            reach = (n - 1) * stride
-            yield self.ranges[first].within(max(-reach, 0), extent - 1 - max(reach, 0))
+    def fit(self, op: Op, *elements: Indices) -> Value:
+        """Whether these elements of the part lie in the whole. By default, its first and its last."""
+        b, shape, unsure = self.b, ops.window_of(op)[0], self.placement.unsure_axes(op)
+        elements = elements or tuple(tuple(const((extent - 1) * is_last) for extent in shape) for is_last in (0, 1))
+        return b.all([b(ops.LTU, self.places(op, at)[k], op.args[0].shape[k]) for at in elements for k in unsure])
+
+    def slice(self, op: Op) -> Sequence[Value]:
+        out, box = self.output(op.result), self.box(op.box("live"))
+
+        def within() -> None:
+            fill(self.b, out, lambda at: self.reader(tuple(self.places(op, at)))(op.args[0]), box)
+
+        def clamped() -> None:
+            self.compute(op, out, box)
+
+        self.b.branch(self.fit(op) if self.placement.may_be_cut(op) else FALSE, within, clamped)
+        return [out]
 
     def insert(self, op: Op) -> Sequence[Value]:
         """A box cannot cut the part short, since a target may write anything to a tile's elements outside a box."""
@@ -129,20 +140,15 @@ class _Bufferizer(Rewriter):
         out = self[whole] if is_reused else self.output(op.result)
         if whole in lazy or out is not self[whole]:
             self.materialise(whole, out, whole_box(op.shape))
-        unsure = [axis for axis, fits in enumerate(self.fitting(op)) if not fits]
-
-        def fit(*elements: Indices) -> Value:
-            return b.all([b(ops.LTU, self.places(op, at)[k], op.shape[k]) for at in elements for k in unsure])
 
         def put(at: Indices) -> None:
             b.put(out, self.places(op, at), self.reader(at)(part))
 
         def element_by_element() -> None:
-            if any(part.shape[axis] > 1 for axis in unsure):
-                b.parallel(part.shape, whole_box(part.shape), lambda at: b.branch(fit(at), lambda: put(at)))
+            if self.placement.may_be_cut(op):
+                b.parallel(part.shape, whole_box(part.shape), lambda at: b.branch(self.fit(op, at), lambda: put(at)))
 
-        corners = (tuple(const((extent - 1) * is_last) for extent in part.shape) for is_last in (0, 1))
-        b.branch(fit(*corners), lambda: b.parallel(part.shape, whole_box(part.shape), put), element_by_element)
+        b.branch(self.fit(op), lambda: b.parallel(part.shape, whole_box(part.shape), put), element_by_element)
         return [out]
 
     def elementwise(self, op: Op) -> Sequence[Value]:
@@ -342,6 +348,7 @@ _RULES = {
     **dict.fromkeys((ops.REDUCE, ops.SCAN), _Bufferizer.whole),
     **dict.fromkeys((ops.PRINT, ops.ASSERT), _Bufferizer.report),
     ops.DOT: _Bufferizer.dot,
+    ops.SLICE: _Bufferizer.slice,
     ops.INSERT: _Bufferizer.insert,
     ops.MAP: _Bufferizer.map,
     ops.GET_ALL: _Bufferizer.get_all,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from bevel.analysis.footprints import values_used
 from bevel.analysis.masks import walked_axes
+from bevel.analysis.ranges import Ranges
 from bevel.ir import ops
 from bevel.ir.nodes import Kernel, Op, Region, Value
 
@@ -33,6 +34,7 @@ class Placement:
         self.users: dict[Value, list[Op | None]] = defaultdict(list)  # None is a yield
         self.lazy: dict[Value, int] = {}
         self._sources: dict[Value, frozenset[Value]] = {}
+        self._ranges = Ranges(kernel)
         self._regions: dict[Op | None, Region] = {op: x for x in kernel.body.walk_regions() for op in x.ops}
         everything = list(kernel.body.walk())
         for op in everything:
@@ -53,7 +55,21 @@ class Placement:
         """The tiles with buffers that reading this value reads."""
         return self._sources[value] if value in self.lazy else frozenset([value] if value.shape else [])
 
+    def unsure_axes(self, op: Op) -> list[int]:
+        """Those along which the part of a slice or an insert may reach outside the whole."""
+        found = []
+        for axis, (n, first, stride) in enumerate(zip(*ops.window_of(op), op.attrs["strides"])):
+            reach, last = (n - 1) * stride, op.args[0].shape[axis] - 1
+            found += [] if self._ranges[first].within(max(-reach, 0), last - max(reach, 0)) else [axis]
+        return found
+
+    def may_be_cut(self, op: Op) -> bool:
+        """Whether an edge of the whole may run through that part."""
+        return any(ops.window_of(op)[0][axis] > 1 for axis in self.unsure_axes(op))
+
     def _may_be_lazy(self, op: Op) -> bool:
+        if op.kind is ops.SLICE and self.may_be_cut(op):  # one test for the tile keeps its indices affine
+            return False
         if moves_inner_axis(op) and self.sources(op.args[0]):
             users = self.users[op.result]
             return swaps_last_axes(op) and all(x and x.kind is ops.DOT and x.addend is not op.result for x in users)

@@ -45,11 +45,13 @@ def _exchange(op: Op) -> tuple[int, int] | None:
     return None
 
 
-def _is_within(b: Builder, op: Op, offsets: Sequence[Value]) -> Value:
-    """The elements of a slice that lie in the tile that it is cut from."""
-    axes = enumerate(zip(offsets, op.attrs["strides"], op.args[0].shape))
-    places = ((Expr(b, b.axis_index(op.shape, k)) * stride + Expr(b, first)).below(n) for k, (first, stride, n) in axes)
-    return b.all([place.value for place in places])
+def _is_defined(b: Builder, op: Op, offsets: Sequence[Value]) -> Value:
+    """Elsewhere than in Bevel, a slice past its tile reads anything there, and such an insert may write anywhere."""
+    shape, tests = ops.window_of(op)[0], []
+    for axis, (first, stride, extent) in enumerate(zip(offsets, op.attrs["strides"], op.args[0].shape)):
+        for index in [b.axis_index(shape, axis)] if op.kind is ops.SLICE else [const(0), const(shape[axis] - 1)]:
+            tests.append((Expr(b, index) * stride + Expr(b, first)).below(extent).value)
+    return b.all(tests)
 
 
 class Follower(Rewriter):
@@ -126,16 +128,16 @@ class Follower(Rewriter):
             return {kind: rules.exchanged(whole(k, kind), axis) for kind in taints[k]}
         if op.kind.elementwise:
             return rules.elementwise(Step(op, args, result, covers), taints, lambda: self.origin(op, result.dtype.name))
-        if op.kind is ops.SLICE:
-            found = {kind: b(op.kind, whole(0, kind), *args[1:], **op.attrs) for kind in sorted(taints[0])}
-            stray = rules.only(~rules.e(_is_within(b, op, args[1:])), self.origin(op))
-            found[Kind.UNDEFINED] = rules.merged([found.get(Kind.UNDEFINED, CLEAN), stray])
-            return {x: rules.merged(t.get(x, CLEAN) for t in (found, *taints[1:])) for x in sorted({*kinds, *found})}
+        if op.kind in (ops.SLICE, ops.INSERT):
+            count = len(args) - len(op.shape)  # the tiles come before the offsets
+            moved = {
+                x: b(op.kind, *(whole(k, x) for k in range(count)), *args[count:], **op.attrs) for x in sorted(kinds)
+            }
+            stray = {Kind.UNDEFINED: rules.only(~rules.e(_is_defined(b, op, args[count:])), self.origin(op))}
+            parts = moved, stray, *taints[count:]
+            return {x: rules.merged(part.get(x, CLEAN) for part in parts) for x in sorted({*kinds, *stray})}
         if not kinds:
             return {}
-        if op.kind is ops.INSERT:
-            found = {kind: b(op.kind, whole(0, kind), whole(1, kind), *args[2:], **op.attrs) for kind in sorted(kinds)}
-            return {x: rules.merged(t.get(x, CLEAN) for t in (found, *taints[2:])) for x in found}
         if op.kind is ops.DOT:
             return rules.dot(args, result, taints)
         if op.kind in (ops.REDUCE, ops.SCAN):

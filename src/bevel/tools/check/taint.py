@@ -53,8 +53,8 @@ def possible_kinds(kernel: Kernel) -> dict[Value, set[Kind]]:
             if op.kind in (ops.LOAD, ops.ATOMIC):
                 sources, is_masked = list(op.many("fill")), "mask" in op.named or "box" in op.named
                 born = [Kind.PADDING, Kind.SPOILED] * bool(sources) or [Kind.UNDEFINED] * is_masked
-            elif op.kind in (ops.ALLOC, ops.SLICE, *_MAY_WRAP, ops.CAST):
-                born = [Kind.UNDEFINED if op.kind in (ops.ALLOC, ops.SLICE) else Kind.WRAPPED]
+            elif op.kind in (ops.ALLOC, ops.SLICE, ops.INSERT, *_MAY_WRAP, ops.CAST):
+                born = [Kind.WRAPPED if op.kind.elementwise else Kind.UNDEFINED]
             for value in (*op.results, *ops.buffers_written(op), *(x for region in op.regions for x in region.params)):
                 flow(sources if (carried := flows_into(value)) is None else carried, value, born)
     return kinds

@@ -49,8 +49,8 @@ def origin_message(kind: Kind, origin: Site) -> str:
         return f"this {origin.note} {_OPS[origin.op]} wraps"
     if kind is Kind.SPOILED:
         return "the padding comes from this load; it changed a reduction, or made a NaN"
-    if origin.op == "slice":
-        return "it comes from a part of this slice that lies outside its tile"
+    if origin.op in ("slice", "insert"):
+        return f"it comes from this {origin.op}, which reaches outside its tile"
     if origin.op == "alloc":
         return f"it comes from an element of `{origin.note}` that nothing had written"
     return f"it comes from a dead lane of this {noun(origin)}" + ", which has no `other`" * (origin.op == "load")

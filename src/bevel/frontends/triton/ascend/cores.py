@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 
 from bevel.errors import BevelError
 from bevel.ir import ops
-from bevel.ir.nodes import Kernel, Op, Region, Value
-from bevel.ir.rewrite import Rewriter, rewrite
-from bevel.ir.types import I32, Type
+from bevel.ir.nodes import Kernel, Region
+from bevel.ir.rewrite import rewrite
 
 # The texts of the marks. A flag's name follows the first two.
 SET, WAIT, SUB_CORE, CUBE_BUFFER = "set ", "wait ", "sub_vec_id", "cube buffer"
@@ -21,20 +19,14 @@ def resolve_cores(kernel: Kernel) -> Kernel:
     if not marks:
         return kernel
     _flags_after(kernel.body, Counter())
-    core = Value(Type(I32))
-
-    def unmark(r: Rewriter, op: Op) -> Sequence[Value] | None:
-        return [core] if op.kind is ops.OPAQUE else None
-
-    unmarked = rewrite(kernel, unmark)
     if SUB_CORE not in marks:
-        return unmarked
+        return rewrite(kernel, lambda r, op: [] if op.kind is ops.OPAQUE else None)
     if CUBE_BUFFER in marks or (kernel.body.holds(ops.DOT) and kernel.body.holds(ops.ATOMIC)):
         message = "Bevel cannot compile `sub_vec_id` beside a buffer of the cube core, or beside a matmul and an atomic"
         raise BevelError("unsupported-op", message, marks[SUB_CORE].loc, "work on whole tiles: Bevel shares them out")
-    from bevel.frontends.tile.ascend.sub_cores import expand_sub_cores
+    from bevel.frontends.tile.ascend.lowering.sub_cores import SUB_BLOCK_ID, expand_sub_cores
 
-    return expand_sub_cores(unmarked, core, 2)
+    return expand_sub_cores(rewrite(kernel, lambda r, op: [r.b(SUB_BLOCK_ID)] if op.kind is ops.OPAQUE else None), 2)
 
 
 def _flags_after(region: Region, before: Counter[str]) -> Counter[str]:

@@ -10,6 +10,8 @@ import triton
 from triton.runtime import KernelInterface
 
 from bevel.errors import BevelError, calling_line
+from bevel.frontends.triton.ascend.mode import MODE
+from bevel.frontends.triton.ascend.tiling import SelfTiling
 from bevel.frontends.triton.options import is_option
 
 
@@ -37,10 +39,9 @@ def autotune(
     auto_profile_dir: Any = None,
     **kwargs: Any,
 ) -> Any:
-    """`hints` and the names of the key's axes only guide the making of configs."""
-    if not configs and (hints or isinstance(key, dict)):
-        message = "Bevel cannot make up an autotuner's configs"
-        raise BevelError("unsupported-option", message, calling_line(), "list them in `configs`")
+    """`hints` and the names of the key's axes only guide Triton-Ascend's search for block sizes."""
+    if not configs and MODE.uses_npu:
+        return SelfTiling
     return own(configs, list(key.values()) if isinstance(key, dict) else key, *args, **kwargs)
 
 
