@@ -11,7 +11,7 @@ import triton.language as tl
 import bevel
 from bevel.frontends.triton.ascend import buffers as bl
 from bevel.frontends.triton.ascend import dialect, extension, libdevice, tiles, windows
-from bevel.frontends.triton.ascend.mode import MODE
+from bevel.frontends.triton.ascend_mode import MODE
 from bevel.frontends.triton.reader import read_ttir
 from bevel.ir.printer import to_text
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from bevel.frontends.triton.ascend.mode import MODE
+from bevel.frontends.triton.ascend_mode import MODE
 from bevel.runtime.threads import thread_count
 
 torch_device_name = "cpu"  # the stand-ins of `bevel run` change this once a script has asked for a GPU

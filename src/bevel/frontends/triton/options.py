@@ -15,7 +15,7 @@ from typing import Any
 
 from bevel.errors import BevelError, calling_line
 from bevel.frontends.triton import compat
-from bevel.frontends.triton.ascend.mode import MODE
+from bevel.frontends.triton.ascend_mode import MODE
 
 ARCH = "bevel"
 _FOREIGN_STAGES = ("ttgir", "llir", "ptx", "cubin")  # NVIDIA's, which Bevel's code does not pass through

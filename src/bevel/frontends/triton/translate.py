@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from bevel.errors import BevelError, Location
-from bevel.frontends.triton import compat, libdevice
+from bevel.frontends import libdevice
+from bevel.frontends.triton import compat
 from bevel.frontends.triton.ascend import reading
 from bevel.frontends.triton.hints import assumptions
 from bevel.frontends.triton.syntax import Module, RawBlock, RawOp, parse_type

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bevel.driver.targets import uses_gpu
-from bevel.frontends.triton.ascend.mode import MODE
+from bevel.frontends.triton.ascend_mode import MODE
 from bevel.tools.standins.importing import after_import
 
 

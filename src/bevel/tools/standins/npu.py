@@ -12,7 +12,7 @@ from typing import Any
 
 from bevel.driver.targets import uses_gpu
 from bevel.errors import calling_line
-from bevel.frontends.triton.ascend.mode import MODE
+from bevel.frontends.triton.ascend_mode import MODE
 from bevel.tools.standins.importing import Contents, MissingModule, StandInFinder, lacking
 from bevel.tools.standins.triton_ascend import use_npu
 

@@ -16,7 +16,7 @@ import torch
 
 from bevel.driver.launch import Launcher
 from bevel.frontends.triton import device as triton_device
-from bevel.frontends.triton.ascend.mode import MODE
+from bevel.frontends.triton.ascend_mode import MODE
 from bevel.runtime.tensors import IS_A_BASE
 from bevel.tools.standins import accumulation, autocast, compiling, internals, marks
 from bevel.tools.standins.internals import DisableTorchFunction, asked_by_torch, wrap
@@ -53,6 +53,13 @@ def _as_the_device_holds(tensor: Any) -> Any:
     """An A2 has no float64, so `torch_npu` gives float32 in its place."""
     is_a2 = marks.device_of_marked() is marks.NPU and not MODE.is_950
     return tensor.float() if is_a2 and tensor.dtype is torch.float64 else tensor
+
+
+def _cast_unchecked(value: Any, dtype: Any) -> Any:
+    """`torch_npu` casts a number that it writes into integers, where PyTorch would refuse one that does not fit."""
+    if type(value) not in (int, float) or dtype.is_floating_point or dtype.is_complex:
+        return value
+    return torch.tensor(value, dtype=torch.float64 if type(value) is float or value >= 2**63 else None).to(dtype)
 
 
 def _move_back(to_gpu: bool, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -135,6 +142,8 @@ def _dispatch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
         return func(*args, **kwargs)
     tensors = tensors_in(*args, *kwargs.values())
     on_gpu = marks.any_on_gpu(tensors)
+    if on_gpu and func is _Tensor.__setitem__ and marks.device_of_marked() is marks.NPU:
+        args = *args[:2], _cast_unchecked(args[2], args[0].dtype)
     if on_gpu and func in accumulation.ADDITIONS and accumulation.has_number_to_keep(func, args, kwargs):
         return marks.inherit(accumulation.add_in_float32(func, args, kwargs), tensors)
     result = _call(func, args, kwargs, on_gpu)

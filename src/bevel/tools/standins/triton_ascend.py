@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bevel.driver.targets import asked_for
-from bevel.frontends.triton.ascend.mode import MODE
+from bevel.frontends.triton.ascend_mode import MODE
 from bevel.frontends.triton.device import Utilities
 from bevel.tools.standins.importing import Contents, StandInFinder, after_import, lacking
 

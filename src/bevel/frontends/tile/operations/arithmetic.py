@@ -12,6 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from bevel.frontends import libdevice
 from bevel.frontends.tile.operations.atomics import element_at
 from bevel.frontends.tile.values import scalars
 from bevel.frontends.tile.values.scalars import (
@@ -30,7 +31,6 @@ from bevel.frontends.tile.values.scalars import (
     select,
 )
 from bevel.frontends.tile.values.tracing import current, fault
-from bevel.frontends.triton import libdevice
 from bevel.ir import ops
 from bevel.ir.nodes import OpDef
 from bevel.ir.types import F32

@@ -12,13 +12,14 @@ import triton
 import triton.language as tl
 from triton import _utils
 from triton._C.libtriton import ir
-from triton.compiler import code_generator
+from triton.compiler import code_generator, errors
 from triton.language import core
 
+from bevel.errors import BevelError
 from bevel.frontends.triton.ascend import buffers, extension, launching, libdevice, tiles, windows
 from bevel.frontends.triton.ascend.calls import refused
 from bevel.frontends.triton.ascend.generator import Generator
-from bevel.frontends.triton.ascend.mode import MODE
+from bevel.frontends.triton.ascend_mode import MODE
 
 
 def _members(module: Any, names: str) -> dict[str, Any]:
@@ -60,6 +61,7 @@ def _changes() -> Iterator[tuple[Any, str, Any]]:
     yield from ((owner, name, x) for name, x in _IN_TL.items() for owner in (tl, core))
     yield from ((tl.tensor, name, x) for name, x in _ON_TENSORS.items())
     yield from ((owner, "tanh", libdevice.tanh) for owner in (tl, tl.math))
+    yield errors, "MLIRCompilationError", BevelError  # what its later stages raise
     yield tl.math, "cdiv", tl.cdiv
     if not hasattr(tl, "advance"):
         yield from (

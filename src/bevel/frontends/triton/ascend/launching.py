@@ -10,8 +10,8 @@ import triton
 from triton.runtime import KernelInterface
 
 from bevel.errors import BevelError, calling_line
-from bevel.frontends.triton.ascend.mode import MODE
 from bevel.frontends.triton.ascend.tiling import SelfTiling
+from bevel.frontends.triton.ascend_mode import MODE
 from bevel.frontends.triton.options import is_option
 
 

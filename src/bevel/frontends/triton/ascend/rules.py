@@ -13,7 +13,7 @@ from triton.language.semantic import TritonSemantic
 
 from bevel.frontends.triton.ascend import libdevice, tiles, windows
 from bevel.frontends.triton.ascend.calls import builtin, expect, plain, tile_type
-from bevel.frontends.triton.ascend.mode import MODE
+from bevel.frontends.triton.ascend_mode import MODE
 
 
 class _LoadedBool(tl.dtype):  # type: ignore[misc]

@@ -12,7 +12,7 @@ import triton
 from triton.runtime import JITFunction, KernelInterface
 
 from bevel.errors import BevelError, calling_line
-from bevel.frontends.triton.ascend.mode import MODE
+from bevel.frontends.triton.ascend_mode import MODE
 
 _TILE_ELEMENTS = 4096
 
@@ -64,6 +64,7 @@ def block_sizes(tree: ast.AST, missing: list[str], numbers: Mapping[str, int], h
     uses, sizes = _Uses(tree), dict[str, int]()
     lengths = {x: max((numbers[name] for name in uses.bounds(x) if name in numbers), default=0) for x in missing}
     splitting, tiles = [x for x in missing if uses.splits_grid(x)], [x for x in missing if uses.is_tile(x)]
+    given = [number for name, number in numbers.items() if uses.is_tile(name)]
     for size in missing:
         is_repeated = size in splitting or uses.steps_loop(size)
         if not (size in (*tiles, *splitting) and (is_repeated or lengths[size])) or (
@@ -74,7 +75,7 @@ def block_sizes(tree: ast.AST, missing: list[str], numbers: Mapping[str, int], h
         if not is_repeated:
             sizes[size] = triton.next_power_of_2(lengths[size])
     for size in (x for x in reversed(tiles) if x not in sizes):
-        room = max(_TILE_ELEMENTS // math.prod(sizes.values()), 1)
+        room = max(_TILE_ELEMENTS // math.prod([*sizes.values(), *given]), 1)
         sizes[size] = min(triton.next_power_of_2(lengths[size] or room), room)
     step = max((sizes[x] for x in tiles if uses.steps_loop(x)), default=1)
     shares = {x: triton.cdiv(lengths[x] or 1, MODE.cores["num_vectorcore"] * step) * step for x in splitting}

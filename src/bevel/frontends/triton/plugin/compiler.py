@@ -8,7 +8,7 @@ from typing import Any
 
 from triton.backends import compiler
 
-from bevel.frontends.triton.ascend.mode import MODE
+from bevel.frontends.triton.ascend_mode import MODE
 from bevel.frontends.triton.options import Options, check, is_host, parse
 
 

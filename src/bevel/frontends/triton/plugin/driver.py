@@ -10,7 +10,7 @@ from typing import Any
 from triton.backends import compiler, driver
 
 from bevel.frontends.triton import internals
-from bevel.frontends.triton.ascend.mode import MODE
+from bevel.frontends.triton.ascend_mode import MODE
 from bevel.frontends.triton.options import ARCH
 from bevel.frontends.triton.plugin.compiler import takes_the_gpu
 

@@ -1,4 +1,4 @@
-"""Whether the dialect is on, and for which chip."""
+"""Whether Triton-Ascend's dialect is on, and for which chip."""
 
 from __future__ import annotations
 
