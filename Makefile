@@ -36,8 +36,9 @@ bench: .venv/ready
 bench-libraries: .triton-oldest/ready .libraries/ready
 	GEMS_VENDOR=nvidia PYTHONPATH=.libraries:.triton-oldest $(BIN)/bevel run benchmarks/libraries.py
 
+# With CHECKOUTS, such as "--triton-ascend DIR --pypto DIR", it runs those projects for Ascend instead.
 compatibility: .triton-oldest/ready .libraries/ready
-	$(BIN)/python compatibility/run.py
+	$(BIN)/python $(if $(CHECKOUTS),compatibility/ascend.py $(CHECKOUTS),compatibility/run.py)
 
 install-test:
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" packaging/try_install.sh

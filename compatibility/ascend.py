@@ -5,6 +5,7 @@ It exits with 1 if a failure has no entry in `explanations/`.
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
+import pypto
 from run import HERE, Record, cause_of
 
 
@@ -47,12 +49,27 @@ def sgl_kernel_npu(root: Path) -> Iterator[Record]:
             yield job(path, is_test="__main__" not in text or "pytest" in text)
 
 
+def pypto_examples(root: Path) -> Iterator[Record]:
+    """They stand in its docs, so each is written to a file first."""
+    for name, text in pypto.examples(root).items():
+        yield job(Path("example.py"), is_test=False) | {"case": name, "text": text}
+
+
+def tilelang_examples(root: Path) -> Iterator[Record]:
+    """With the flags by which they check their results and skip their benchmarks."""
+    for path in sorted(root.glob("examples/ascend/**/example_*.py")):
+        flags = re.findall(r'add_argument\(\s*"--(?:no-)?(bench|benchmark|perf)"', path.read_text())
+        yield job(path, *(f"--no-{flag}" for flag in flags), is_test=False)
+
+
 # For each suite: the project, the target, and what gives its jobs.
 SUITES = {
     "triton_ascend_tests": ("triton-ascend", "ascend-a2", triton_ascend_tests),
     "triton_ascend_tutorials": ("triton-ascend", "cpu", triton_ascend_tutorials),
     "vllm_ascend": ("vllm-ascend", "cpu", vllm_ascend),
     "sgl_kernel_npu": ("sgl-kernel-npu", "cpu", sgl_kernel_npu),
+    "pypto_examples": ("pypto", "ascend-950", pypto_examples),
+    "tilelang_examples": ("tilelang", "cpu", tilelang_examples),
 }
 
 

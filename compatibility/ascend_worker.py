@@ -81,7 +81,9 @@ SET_UP = {
 
 
 def run(job: dict, position: int | None) -> tuple[str, str]:
-    sys.path.insert(0, os.path.dirname(job["path"]))
+    if "text" in job:
+        Path(job["path"]).write_text(job["text"])
+    sys.path.insert(0, os.path.dirname(os.path.abspath(job["path"])))
     if job["is_test"]:
         plugin = OneCaseOfEach(position)
         code = pytest.main(

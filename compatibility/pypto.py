@@ -18,9 +18,3 @@ def examples(checkout: Path) -> dict[str, str]:
         name = page.relative_to(docs).with_suffix("").as_posix()
         found |= {f"{name}-{number}": script for number, script in enumerate(whole, 1)}
     return found
-
-
-def test_files(checkout: Path) -> dict[str, Path]:
-    """The files of its on-device tests, for `bevel run -m pytest --noconftest`."""
-    tests = checkout / "python" / "tests" / "st" / "pypto_pro" / "frontend"
-    return {path.relative_to(tests).with_suffix("").as_posix(): path for path in sorted(tests.rglob("test_*.py"))}
