@@ -38,6 +38,13 @@ def add_to_earlier_rows(x, out, lengths, step):
     tl.store(out + (row + 1) * step + i, tl.load(out + row * step + i) + tl.load(x + row * 128 + i))
 
 
+@triton.jit
+def square_and_scale(x, out, lengths, step):
+    i, j = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
+    tile = tl.load(x + tl.program_id(0) * 128 + i * 8 + j, mask=j < 8, other=0).to(tl.float16)
+    tl.store(out + tl.program_id(0) * step + i * 8 + j, tl.dot(tile, tile) * tl.program_id(0), mask=j < 8)
+
+
 def outcome(kernel, attempt, unit):
     out = attempt.args[1].fill_(1)
     try:
@@ -72,6 +79,7 @@ LAUNCHES = {  # the lengths, the step, and the cores that keep together
         (SAME, 256, []),  # the later ones leave the tensor
     ],
     turn_chosen_tiles: [(EACH_ITS_OWN, 128, [10])],
+    square_and_scale: [(SAME, 128, [10]), (SAME, 64, [])],
     add_to_earlier_rows: [(SAME, 128, []), (SAME, 0, [])],
 }
 

@@ -120,8 +120,8 @@ class Retry(OutOfRoom):
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Passes make many objects, which would set off collections of the whole heap: 0.1 s each with PyTorch loaded."""
+def without_collections() -> Iterator[None]:
+    """For work whose many objects would set off collections of the whole heap: 0.1 s each with PyTorch loaded."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -131,7 +131,12 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-@_without_collections()
+def collect_if_many() -> None:
+    if gc.get_count()[0] > _MAX_UNCOLLECTED:
+        gc.collect()
+
+
+@without_collections()
 def lower(
     kernel: Kernel, passes: Sequence[Pass], options: Options, trace: Callable[[PassRecord], None] | None = None
 ) -> Kernel:
@@ -159,8 +164,7 @@ def _run_all(
             if not (step.is_optional and step.name in options.disabled):
                 kernel = _run(step, kernel, options, trace, level, checked)
             task.done += 1
-            if gc.get_count()[0] > _MAX_UNCOLLECTED:
-                gc.collect()
+            collect_if_many()
     return kernel
 
 

@@ -50,8 +50,9 @@ def copy_nd_to_nz(core: Core, dst: Tensor, src: Tensor, rows: int, columns: int,
     target = runs_at(core, "DataCopy", dst, BLOCK * (block * strides[0] + row * strides[1]), BLOCK, (rows, width))
 
     def filled(given: Array) -> Array:
-        given = given.reshape(rows, length)
-        return given if width == length else np.hstack([given, np.zeros((rows, width - length), np.uint8)])
+        whole = np.zeros(target.shape, np.uint8)
+        whole[..., :length] = given.reshape(*target.lead, rows, length)
+        return whole
 
     def carry(source: Span, target: Span) -> None:
         target.write(filled(source.read()), None if source.is_defined() else filled(source.poison()))
@@ -191,15 +192,15 @@ def mmad(
         x, y = (widened(side.read()).astype(np.float64) for side in sides)  # which holds any sum of int8 exactly
         if decoders:
             x, y = (decode(side.read().view(BYTE)) for decode, side in zip(decoders, sides))
-        total, poison = x @ y.T, np.zeros(1, bool)
+        total, poison = x @ y.mT, np.zeros(1, bool)
         if not all(side.is_defined() for side in sides):
-            poison = np.asarray(sides[0].poison().any(1, keepdims=True) | sides[1].poison().any(1))
+            poison = np.asarray(sides[0].poison().any(-1, keepdims=True) | sides[1].poison().mT.any(-2, keepdims=True))
         if c.dtype.kind == "f" and poison.any():
             core.loc, message = loc, "`Mmad` reads elements that nothing has defined, and a NaN there may fault an NPU"
             raise core.fault("poison-reaches-mmad", message, "fill them in L1, or leave them out of m, n and k")
         if c.dtype.kind == "f" and not total.all():  # NumPy starts from 0.0, which loses a sum of negative zeros
             x, y = (np.copysign(1, side, dtype=np.float32) for side in (x, y))
-            total[(total == 0) & (x @ y.T == -k)] = -0.0
+            total[(total == 0) & (x @ y.mT == -k)] = -0.0
         if start := bias or (None if overwrites else target):
             total, poison = total + start.read(), poison if start.is_defined() else poison | (start.poison() != 0)
         result = converted(total, c.dtype, "NONE") if c.dtype.kind == "i" else total.astype(c.dtype)
@@ -233,7 +234,7 @@ def fixpipe(
     def carry(source: Span, target: Span) -> None:
         values = np.maximum(source.read(), 0) if relu else source.read()
         values = values if quant == "NoQuant" else converted(values, dst.dtype, "RINT")
-        poison = None if source.is_defined() else -(source.poison() != 0).astype(np.uint8).repeat(size, 1)
+        poison = None if source.is_defined() else -(source.poison() != 0).astype(np.uint8).repeat(size, -1)
         write((clamped(values) if saturates else values).view(np.uint8), poison, target)
 
     cost = transfer_cost(core, "l0c", "gm", m * n * size)

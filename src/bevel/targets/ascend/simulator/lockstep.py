@@ -1,7 +1,8 @@
-"""Vector cores that take the same path run together: one scalar unit, one set of pipes, and a memory for each.
+"""Cores that take the same path run together: one scalar unit, one set of pipes, and a memory for each.
 
-They issue the same instructions, so they have the same hazards in UB and take the same time. Only their data and their
-addresses in GM differ, and each instruction works on all of those at once. A scalar that differs is an array.
+They issue the same instructions, so they have the same hazards on the chip and take the same time. Only their data and
+their addresses in GM differ, and each instruction works on all of those at once. A scalar that differs is an array. In
+a kernel with matmuls, each of these "cores" is a cube core with its vector cores.
 
 That is a bet. If the cores part ways, fault, or touch one another's bytes in GM, their stores are taken back, and they
 run again in smaller numbers or one by one. So nothing that a launch gives depends on whether it ran here.
@@ -10,6 +11,7 @@ run again in smaller numbers or one by one. So nothing that a launch gives depen
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +28,7 @@ from bevel.targets.ascend.instructions import operands_of
 from bevel.targets.ascend.isa.registers.compute import TYPES
 from bevel.targets.ascend.isa.registers.unit import PREFIX, call
 from bevel.targets.ascend.machine import Element
-from bevel.targets.ascend.ops import INSTRUCTION, VECTOR_FUNCTION
+from bevel.targets.ascend.ops import CORES, INSTRUCTION, SUB_BLOCK, VECTOR_FUNCTION
 from bevel.targets.ascend.simulator.core import Group
 from bevel.targets.ascend.simulator.lost_updates import keep_apart
 from bevel.targets.ascend.simulator.memory import Diverged, Memories, Shifts, Tensor, alike
@@ -36,18 +38,19 @@ from bevel.targets.ascend.simulator.translation import Scalar, as_array
 
 _FEWEST_CORES = 4
 _MOST_BYTES, _MOST_WORKSPACE = 1 << 19, 1 << 24  # on all cores; the largest buffer should stay in the host's cache
-_SPARE_WASTE, _LEAST_WASTE = 1000, 100  # in instructions, of all the lost bets and of one
+_SPARE_WASTE, _LEAST_WASTE = 1000, 300  # in instructions, of all the lost bets and of one
 _MOST_ITERATIONS = 128  # of a `while`; a longer one may never end, which a single core finds out
 _KINDS = {*ops.CONTROL, ops.ALLOC, ops.GET, ops.PUT, ops.LOAD, ops.ASSERT, INSTRUCTION, VECTOR_FUNCTION}
-_KINDS |= {ops.BLOCK_ID, ops.BLOCK_COUNT, ops.SCRATCH}
+_KINDS |= {ops.BLOCK_ID, ops.BLOCK_COUNT, ops.SCRATCH, CORES, SUB_BLOCK}
 
 # The instructions that take a leading axis of cores. The first kind also takes an element for each.
 _WITH_ELEMENTS = "Adds Muls Maxs Mins Duplicate Compares CreateVecIndex"
 _ON_TENSORS = """Add Sub Mul Div Max Min And Or Not Exp Ln Sqrt Rsqrt Reciprocal Abs Relu LeakyRelu Copy Cast
     ShiftLeft ShiftRight FusedMulAdd Compare Select Brcb Gather GatherMask DataCopyIn DataCopyOut
-    WholeReduceSum WholeReduceMax WholeReduceMin BlockReduceSum BlockReduceMax BlockReduceMin"""
+    WholeReduceSum WholeReduceMax WholeReduceMin BlockReduceSum BlockReduceMax BlockReduceMin
+    DataCopyNd2Nz Fill LoadData LoadDataV2 LoadDataWithTranspose Mmad Fixpipe FixpipeCast FixpipeToUb"""
 _CONTROL = """SetFlag WaitFlag PipeBarrier Lock Unlock SetMaskCount SetMaskNorm ResetMask SetVectorMask
-    KeepInfinities SaveSaturation RestoreSaturation"""
+    KeepInfinities SaveSaturation RestoreSaturation CrossCoreSetFlag CrossCoreWaitFlag CrossCoreWaitFlagOn"""
 _ON_REGISTERS = """LoadAlign StoreAlign Gather Duplicate Arange Compare Compares Select Reduce Cast Truncate Mull
     CreateMask UpdateMask MaskAnd MaskOr MaskXor MaskNot MaskSelect ShiftLeft ShiftRight LocalMemBar"""
 _TAKE_ELEMENTS, _MOVE_NO_DATA = set(_WITH_ELEMENTS.split()), set(_CONTROL.split())
@@ -82,33 +85,50 @@ class Lockstep:
             except (Diverged, BevelError) as parting:
                 cores = parting.agreeing if isinstance(parting, Diverged) else 0
                 self.most *= cores > 0
-            del self.units[unit.cores]
+            self.units.pop(unit.cores).release()
             for rows, old in unit.core.host_log.overwritten[::-1]:
                 rows.write(old)
             issued = sum(len(queue.log) for queue in unit.group.queues)
             self.wasted, self.longest = self.wasted + max(issued, _LEAST_WASTE), max(self.longest, issued)
         return None
 
+    def release(self) -> None:
+        while self.units:
+            self.units.popitem()[1].release()
+
 
 class _Together(CachingUnit):
     def __init__(self, plain: ScalarUnit, cores: int) -> None:
-        super().__init__(plain.plan, plain.launch, 0, Group(plain.group.chip, ["vector"]), plain.storages)
-        (single := self.core.memories["ub"]).release()
-        self.cores, self.ub = cores, Memories("ub", single.size, cores)
-        self.core.memories["ub"], self.workspace = self.ub, Memories("gm", self.workspace.size, cores)
-        self.workspace_address, self.ramp = plain.workspace_address, np.arange(cores)
-        self.per_core = Lazy(_may_differ)
+        group = Group(plain.group.chip, [core.kind for core in plain.group.cores])
+        super().__init__(plain.plan, plain.launch, 0, group, plain.storages)
+        self.cores, self.ramp, self.per_core = cores, np.arange(cores), Lazy(_may_differ)
+        self.workspace, self.workspace_address = Memories("gm", self.workspace.size, cores), plain.workspace_address
+        self.by_scope = defaultdict[str, list[Memories]](list, gm=[self.workspace])
+        for core in group.cores:
+            for scope, single in core.memories.items():
+                single.release()
+                core.memories[scope] = several = Memories(scope, single.size, cores)
+                self.by_scope[scope].append(several)
 
     def run_kernel(self) -> None:
-        assert isinstance(self.workspace, Memories)
-        self.workspace.claim(self.workspace.size)
-        # Half of the cores start so. Nothing may depend on that, and only a saved bit may bring it back.
-        self.core.saturates, self.core.saved_saturates = True, False
+        for core in self.group.cores:
+            # Half of the cores start so. Nothing may depend on that, and only a saved bit may bring it back.
+            core.saturates, core.saved_saturates = True, False
+            core.host_log.overwritten = self.core.host_log.overwritten
         self.run(self.kernel.body, self.launch.args)
         self.group.finish()
-        check_exit(self.core, saturated_on_entry=True)
-        if not keep_apart(self.core.host_log):
+        for core in self.group.cores:
+            check_exit(core, saturated_on_entry=True)
+        if not keep_apart(self.group):
             raise Diverged
+
+    def release(self) -> None:
+        for memory in (x for memories in self.by_scope.values() for x in memories):
+            memory.release()
+
+    def on_scratch(self, op: Op) -> Results:
+        self.by_scope["gm"][0].claim(self.workspace.size)
+        return super().on_scratch(op)
 
     def enter(self, region: Region, args: Sequence[Scalar]) -> Sequence[Scalar]:
         core, values, arithmetic = self.core, self.values, self.plan.arithmetic
@@ -183,7 +203,8 @@ class _Together(CachingUnit):
         if (address := op.one("address")) is None:
             return [list(numerics.poison(op.result.dtype, (op.result.type.elements,)))]
         self.agree_on(address)
-        self.ub.claim(self.values[address] + op.result.type.size)
+        for memory in self.by_scope[op.attrs["scope"]]:
+            memory.claim(self.values[address] + op.result.type.size)
         return super().on_alloc(op)
 
     def on_get(self, op: Op) -> Sequence[Scalar]:
@@ -218,7 +239,8 @@ class _Together(CachingUnit):
         return tensor._replace(shifts=Shifts(each, int(each.max()), step if (each == step * self.ramp).all() else None))
 
     def on_instruction(self, op: Op) -> None:
-        may_differ, is_plain = self.per_core[op], "DataCopy" not in (name := op.attrs["name"])
+        may_differ, is_plain = self.per_core[op], not any(x.dtype.is_pointer for x in op.args)
+        name = op.attrs["name"]
         if (self.core.saturates and name not in _MOVE_NO_DATA) or (
             name == "KeepInfinities" and not self[op.args[0]].all()
         ):

@@ -11,7 +11,7 @@ import numpy as np
 from bevel.errors import BevelError, Location
 from bevel.ir.types import Array
 from bevel.targets.ascend.simulator.core import Group
-from bevel.targets.ascend.simulator.memory import HostLog, HostRows
+from bevel.targets.ascend.simulator.memory import HostRows
 
 _MAX_TRIED = 1000  # places that two cores write; they may all be stores of equal values
 _NO_SHIFT = np.zeros(1, np.int64)
@@ -59,9 +59,10 @@ def _numbered(counts: Array) -> tuple[Array, Array]:
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 
 
-def keep_apart(log: HostLog) -> bool:
-    """Whether no core of those in lockstep has touched a byte that another has written."""
-    reads, writes = ([_Access(rows, 0, 0, None) for rows, stamp in log.whole if stamp[2] == x] for x in (False, True))
+def keep_apart(group: Group) -> bool:
+    """Whether no group of the cores in lockstep has touched a byte that another has written."""
+    whole = [x for core in group.cores for x in core.host_log.whole]
+    reads, writes = ([_Access(rows, 0, 0, None) for rows, stamp in whole if stamp[2] == x] for x in (False, True))
     if not writes:
         return True
     written = _Runs.of(writes)

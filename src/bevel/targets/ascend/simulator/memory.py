@@ -22,6 +22,8 @@ _MAX_SEARCHED, _MAX_LISTED = 48, 4096  # accesses of one pipe, before they are s
 _SHORTEST_RUN = 4  # elements; shorter runs are moved no faster than their elements are
 _FIRST_ADDRESS = 4096
 _PROCESS = memoryview((ctypes.c_uint8 * (1 << 56)).from_address(_FIRST_ADDRESS))  # making it touches nothing
+_MAX_SPARE = 6  # as many memories as a group of cores has
+_spare_blocks: list[Array] = []
 _spare: dict[int, tuple[Array, bytearray]] = {}
 
 
@@ -90,15 +92,21 @@ class Memories(Memory):
 
     def __init__(self, space: str, size: int, cores: int) -> None:
         self.space, self.size, self.lead, self._claimed = space, size, (cores,), 0
-        self.bytes, self.poison = np.empty((2, cores, size), np.uint8)
+        fits = [k for k, x in enumerate(_spare_blocks) if cores * size <= x.shape[1] <= 64 * size]
+        self._block = _spare_blocks.pop(fits[-1]) if fits else np.empty((2, cores * size), np.uint8)
+        self.bytes, self.poison = (x[: cores * size].reshape(cores, size) for x in self._block)
         self._start()
+
+    def release(self) -> None:
+        _spare_blocks[:] = [*_spare_blocks[1 - _MAX_SPARE :], self._block]
 
     def reset(self) -> None:
         self._claimed, self.stamps = 0, {}
 
     def claim(self, end: int) -> None:
-        self.bytes[:, self._claimed : end] = self.poison[:, self._claimed : end] = 0xFF
-        self._claimed = max(self._claimed, end)
+        if end > self._claimed:
+            self.bytes[:, self._claimed : end] = self.poison[:, self._claimed : end] = 0xFF
+            self._claimed = end
 
     def is_defined(self, start: int, end: int) -> bool:
         return not np.count_nonzero(self.poison[:, start:end])

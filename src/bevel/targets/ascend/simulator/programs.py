@@ -12,6 +12,7 @@ from bevel.ir import ops
 from bevel.ir.interpreter import Launch, Program
 from bevel.ir.nodes import Kernel
 from bevel.passes.host import argument_slot, pointer_slots
+from bevel.passes.runner import collect_if_many, without_collections
 from bevel.progress import Task
 from bevel.runtime.arguments import ANYWHERE
 from bevel.targets.ascend.instructions import core_regions
@@ -31,6 +32,7 @@ def core_count(kernel: Kernel, programs: int) -> int:
     return 1 if "one_core" in kernel.attrs else min(programs, chip.cube_cores if is_mixed else chip.vector_cores)
 
 
+@without_collections()
 def simulate(
     kernel: Kernel,
     grid: Sequence[int],
@@ -45,7 +47,7 @@ def simulate(
     kinds = ["cube"] * (len(core_regions(kernel)) > 1) + ["vector"] * kernel.attrs.get("vector_cores", 1)
     group, traffic, plan = Group(chip_of(kernel), kinds), Traffic(), Plan(kernel, unit or CachingUnit)
     program, slowest = (unit or CachingUnit)(plan, launch, 0, group, storages), Estimate(-1, 0, ())
-    lockstep = Lockstep(program, math.prod(grid)) if unit is None and len(kinds) == 1 else None
+    lockstep = Lockstep(program, math.prod(grid)) if unit is None else None
     own = [(x.ctypes.data, x.ctypes.data + x.size) for x in (arguments, program.workspace.bytes)]
     launch.memory.add([*own, *storages])
     with np.errstate(all="ignore"), Task(f"simulating {kernel.name}", launch.grid[0], "cores") as task:
@@ -56,9 +58,12 @@ def simulate(
                 (ran := program).run_as(number)
             traffic.record(number, ran.group)
             task.done += ran.cores
+            collect_if_many()
             slowest = Estimate.of(ran.group) if ran.group.cycles > slowest.cycles else slowest
     for memory in (x for core in group.cores for x in core.memories.values()):
         memory.release()
+    if lockstep:
+        lockstep.release()
     traffic.check()
     return slowest
 

@@ -87,7 +87,7 @@ def call(core: Core, name: str, body: Callable[[Any], object], kind: type[Vector
 
     def effect() -> None:
         body(unit)
-        work.cost = Cost(unit.cycles)
+        work.cost, work.effect = Cost(unit.cycles), None  # or only the garbage collector could free them
 
     work = Work(name, Pipe.V, effect=effect, loc=core.loc)
     unit = kind(core, work)
