@@ -100,7 +100,7 @@ def rotary(positions, rates, out, n, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 def test_only_a_tile_with_a_large_angle_pays_for_it(monkeypatch):
     estimates, rows, columns = [], 8, 1024  # on an A2, this needs strips of single rows
-    monkeypatch.setattr(target, "simulate", lambda *args: estimates.append(simulate(*args)))
+    monkeypatch.setattr(target, "simulate", lambda *args: estimates.append(simulate(*args)) or estimates[-1])
     positions, rates, out = torch.arange(rows - 1.0), torch.rand(columns), torch.empty(rows - 1, columns)
     for positions[-1] in (1000, 1e20):
         rotary[(1,)](positions, rates, out, rows - 1, rows, columns)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,13 @@ from bevel.errors import BevelError, Location
 from bevel.ir.types import Array
 
 _LARGEST_ALLOCATION = 1 << 47  # bytes; the bounds of a bare address are wider, and promise nothing
+_FIRST_ADDRESS = 1
+_PROCESS = memoryview((ctypes.c_uint8 * (1 << 62)).from_address(_FIRST_ADDRESS))
+
+
+def array_at(address: int, shape: Sequence[int], dtype: np.dtype[Any], strides: Sequence[int]) -> Array:
+    """Laid over this process's memory. Making it touches nothing."""
+    return np.ndarray(shape, dtype, _PROCESS, address - _FIRST_ADDRESS, strides)
 
 
 class Unmapped(Exception):
@@ -39,7 +48,10 @@ class AddressSpace:
         self.known += [(start, end) for start, end in known if end - start < _LARGEST_ALLOCATION]
 
     def check(self, addresses: Array, first: int, last: int, size: int, writes: bool) -> None:
-        if any(start <= first and last + size <= end for start, end in self.known) or sys.platform != "linux":
+        for start, end in self.known:
+            if start <= first and last + size <= end:
+                return
+        if sys.platform != "linux":
             return
         for is_fresh in (writes not in self.mapped, True):
             if is_fresh:

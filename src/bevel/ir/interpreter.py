@@ -5,7 +5,6 @@ Elements that the IR leaves undefined are filled with poison, so a pass that rel
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 import threading
@@ -18,7 +17,7 @@ import numpy as np
 
 from bevel.errors import BevelError
 from bevel.ir import numerics, ops
-from bevel.ir.address_space import AddressSpace, Unmapped, wild_address
+from bevel.ir.address_space import AddressSpace, Unmapped, array_at, wild_address
 from bevel.ir.nodes import Const, Kernel, Op, Region, Value
 from bevel.ir.ops.rules import box_lanes
 from bevel.ir.types import I1, Array, DType
@@ -134,13 +133,16 @@ class Program:
             if results and "live" in op.named:
                 live = box_lanes(self, op, op.shape, "live")
                 results = [np.where(live, x, numerics.poison(y.dtype, ())) for x, y in zip(results, op.results)]
-            values.update(zip(op.results, results))
+            if len(op.results) == 1:
+                values[op.results[0]] = results[0]
+            elif op.results:
+                values.update(zip(op.results, results))
         return [self[value] for value in region.yields]
 
     def step(self, op: Op) -> Sequence[Array]:
         kind = op.kind
         if kind.meaning is not None:
-            return [np.asarray(kind.meaning(op, *[self[arg] for arg in op.args]))]
+            return [np.asarray(kind.meaning(op, *map(self.__getitem__, op.args)))]
         if kind.execute is None:
             raise BevelError("unsupported-op", f"only the target that has `{kind}` can run it", op.loc)
         return kind.execute(self, op) or ()
@@ -198,6 +200,4 @@ def _windows(
     if span > _FAR_APART:
         lanes = [slice(lane, lane + 1) for lane in range(len(addresses))]
         return [(lane, *_windows(addresses[lane], dtype, space, writes)[0][1:]) for lane in lanes]
-    raw = np.ctypeslib.as_array(ctypes.cast(first, ctypes.POINTER(ctypes.c_uint8)), (1,))
-    memory = np.lib.stride_tricks.as_strided(raw, (dtype.itemsize,)).view(f"u{dtype.itemsize}")
-    return [(slice(None), np.lib.stride_tricks.as_strided(memory, (span + 1,), (1,)).view(dtype), addresses - first)]
+    return [(slice(None), array_at(first, (span + 1,), dtype, (1,)), addresses - first)]

@@ -17,8 +17,11 @@ TAKE_AN_ORDER = ("jn", "yn")  # C functions whose first argument is an int
 MAX_ORDER = 1 << 16  # their time grows with it, and a dead lane may hold anything
 
 
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
+
 def unsigned(x: Array) -> Array:
-    return x.view(f"u{x.itemsize}")
+    return x.view(_UNSIGNED[x.itemsize])
 
 
 def from_number(number: float, dtype: DType) -> Array:
@@ -42,7 +45,7 @@ def convert(x: Array, source: DType, to: DType, is_unsigned: bool = False, towar
     """`is_unsigned` says how to read the integer side, whichever side that is."""
     if source.is_float:
         wide = x.astype(np.float64)
-        return narrow(wide, to, toward_zero) if to.is_float else _saturate(wide, to, is_unsigned)
+        return narrow(wide, to, toward_zero, source is not F64) if to.is_float else _saturate(wide, to, is_unsigned)
     if is_unsigned:
         x = unsigned(x)
     elif source is I1:
@@ -52,14 +55,14 @@ def convert(x: Array, source: DType, to: DType, is_unsigned: bool = False, towar
     return np.asarray(x & 1 if to is I1 else x).astype(to.numpy)
 
 
-def narrow(x: Array, to: DType, toward_zero: bool = False) -> Array:
-    """Round float64 once, to `to`. Eight-bit floats saturate, as they do on a GPU."""
+def narrow(x: Array, to: DType, toward_zero: bool = False, is_float32: bool = False) -> Array:
+    """Round float64 once, to `to`. Eight-bit floats saturate, as they do on a GPU. `is_float32` if that holds x."""
     if to is F64:
         return x
     if to.bits == 8:
         largest = float(ml_dtypes.finfo(to.numpy).max)
         x = np.asarray(np.clip(x, -largest, largest))
-    result = (x if to is F32 else _to_float32_sticky(x)).astype(to.numpy)
+    result = (x if to is F32 else x.astype(np.float32) if is_float32 else _to_float32_sticky(x)).astype(to.numpy)
     if toward_zero:
         result = _step_toward_zero(result, np.abs(result.astype(np.float64)) > np.abs(x))
         if not np.signbit(np.array(-0.0).astype(to.numpy).astype(np.float64)):

@@ -44,10 +44,10 @@ def _arithmetic(
         dtype = op.args[0].dtype
         if dtype is I1:  # one signed bit: true is -1
             return np.asarray(function(*(np.asarray(-arg.astype(np.int8)) for arg in args)) & 1, bool)
-        if dtype.is_narrow_float and name not in ("neg", "abs"):
+        if dtype.bits < 32 and dtype.is_float and name not in ("neg", "abs"):
             wide = np.asarray(function(*(arg.astype(np.float32) for arg in args)))
-            return wide if compares else numerics.narrow(wide.astype(np.float64), dtype)
-        return np.asarray(function(*args)).astype(op.result.dtype.numpy, copy=False)
+            return wide if compares else numerics.narrow(wide.astype(np.float64), dtype, is_float32=True)
+        return np.asarray(function(*args)).astype(op.results[0].dtype.numpy, copy=False)
 
     return declare(OpDef(name, infer, meaning, elementwise=True, **more))
 
@@ -66,7 +66,13 @@ def _divide(a: Array, b: Array) -> Any:
 
 def _signed_zeros(function: Callable[..., Any], on_ties: Callable[..., Any]) -> Callable[..., Any]:
     """A minimum or maximum that puts -0.0 below 0.0."""
-    return lambda a, b: np.where(a == b, np.asarray(on_ties(unsigned(a), unsigned(b))).view(a.dtype), function(a, b))
+
+    def extreme(a: Array, b: Array) -> Any:
+        if a.dtype.kind == "i":
+            return function(a, b)
+        return np.where(a == b, np.asarray(on_ties(unsigned(a), unsigned(b))).view(a.dtype), function(a, b))
+
+    return extreme
 
 
 _EXACT = flags("exact")  # an exact product, quotient or sum is never fused with its neighbour

@@ -6,7 +6,6 @@ While cores run in lockstep, a memory has a copy for each, and all that is read 
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Sequence
 from types import EllipsisType
@@ -14,14 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bevel.ir.address_space import array_at
 from bevel.ir.types import Array
 from bevel.targets.ascend.machine import BLOCK, CACHE_LINE, Element
 
 Stamp = tuple[int, int, bool]  # a pipe's number, an instruction's place on it, and whether that wrote
 _MAX_SEARCHED, _MAX_LISTED = 48, 4096  # accesses of one pipe, before they are stamped on their bytes
 _SHORTEST_RUN = 4  # elements; shorter runs are moved no faster than their elements are
-_FIRST_ADDRESS = 4096
-_PROCESS = memoryview((ctypes.c_uint8 * (1 << 56)).from_address(_FIRST_ADDRESS))  # making it touches nothing
+_BYTE = np.dtype(np.uint8)
 _MAX_SPARE = 6  # as many memories as a group of cores has
 _spare_blocks: list[Array] = []
 _spare: dict[int, tuple[Array, bytearray]] = {}
@@ -340,14 +339,12 @@ class HostRows(NamedTuple):
 
     def _view(self) -> tuple[Array, Array | EllipsisType]:
         """Of the process's memory, and the index of these rows in that."""
-        first, strides, shifts = self.address - _FIRST_ADDRESS, (self.pitch, 1), self.shifts
+        strides, shifts = (self.pitch, 1), self.shifts
         if shifts is None:
-            return np.ndarray((self.rows, self.width), np.uint8, _PROCESS, first, strides), ...
+            return array_at(self.address, (self.rows, self.width), _BYTE, strides), ...
         if shifts.step is not None:
-            return np.ndarray(self.shape, np.uint8, _PROCESS, first, (shifts.step, *strides)), ...
-        return np.ndarray(
-            (shifts.most + 1, self.rows, self.width), np.uint8, _PROCESS, first, (1, *strides)
-        ), shifts.each
+            return array_at(self.address, self.shape, _BYTE, (shifts.step, *strides)), ...
+        return array_at(self.address, (shifts.most + 1, self.rows, self.width), _BYTE, (1, *strides)), shifts.each
 
     def read(self) -> Array:
         view, at = self._view()

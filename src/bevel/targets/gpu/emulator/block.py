@@ -31,14 +31,16 @@ class Block(Program):
         self.order = GlobalOrder()
 
     def step(self, op: Op) -> Results:
-        if op.kind.elementwise or (method := getattr(self, f"on_{op.kind}", None)) is None:
+        if op.kind.elementwise or (method := getattr(self, "on_" + op.kind.name, None)) is None:
             return super().step(op)
         return method(op) or ()
 
     def mine(self, value: Value, threads: Array | None = None) -> Array:
         """For each active thread."""
         chosen, array = self.active if threads is None else threads, self[value]
-        return array[chosen] if array.ndim > len(value.shape) else np.broadcast_to(array, (len(chosen), *value.shape))
+        if array.ndim > len(value.shape):
+            return array[chosen]
+        return np.broadcast_to(array, (len(chosen), *value.shape)) if value.shape else array.repeat(len(chosen))
 
     def spread(self, value: Value, rows: Array, threads: Array, rest: Array | None = None) -> Array:
         shape = len(self.threads), *value.shape
@@ -116,7 +118,8 @@ class Block(Program):
 
     def registers(self, op: Op, index: Value) -> tuple[Array, Array]:
         at = self[index] if not self[index].ndim else self.mine(index)
-        if at.min() < 0 or at.max() >= op.args[0].shape[0]:
+        lowest, highest = (at.min(), at.max()) if at.ndim else (int(at), int(at))
+        if lowest < 0 or highest >= op.args[0].shape[0]:
             raise objection("stray-access", f"this `{op.kind}` leaves its array of registers", op)
         return at, self.active
 
@@ -170,8 +173,9 @@ class Block(Program):
     def on_atomic(self, op: Op) -> Results:
         dtype, (threads, addresses) = op.result.dtype, self.addresses(op, op.args[0], op.result.type.elements)
         olds = np.zeros((len(self.threads), *op.shape), dtype.numpy)
-        for thread, address in zip(threads[:, None], addresses):
-            olds[thread] = old = self.read(address, dtype)
+        are_distinct = len(np.unique(addresses)) == addresses.size > 0
+        for thread, address in [(threads, addresses.ravel())] if are_distinct else zip(threads[:, None], addresses):
+            olds[thread] = (old := self.read(address, dtype)).reshape(-1, *op.shape)
             if op.args[1:]:
                 operands = [self.mine(x, thread).ravel() for x in op.args[1:]]
                 self.write(address, ops.updated(op.attrs["combine"], dtype, old, operands))
