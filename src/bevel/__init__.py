@@ -1,6 +1,7 @@
 """Bevel: a tile-kernel compiler that understands masks.
 
-Every `import triton` imports this package, so it loads nothing more until it is asked to.
+Every `import triton` imports this package, so it loads nothing more until it is asked to. pytest would warn that it
+was imported before its asserts could be rewritten, but for this word: PYTEST_DONT_REWRITE.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from bevel.errors import BevelError, Location
 from bevel.targets.ascend.machine import CUBE_PIPES, VECTOR_PIPES, Chip, Pipe
-from bevel.targets.ascend.simulator.memory import HostLog, HostRows, Memory, Span, Stamp, Tensor
+from bevel.targets.ascend.simulator.memory import HostLog, HostRows, Memory, Shifts, Span, Stamp, Tensor
 
 Clock = list[int]
 ALL_LANES = (1 << 128) - 1
@@ -59,14 +59,14 @@ class Work:
     ) -> Work:
         return cls(name, pipe, [source], [target], functools.partial(carry, source, target), cost, carry=carry)
 
-    def moved(self, distance: int) -> Work:
+    def moved(self, distance: int, shifts: Shifts | None) -> Work:
         """The same transfer, this many bytes further on in the user's tensor."""
         (source,), (target,), carry = self.reads, self.writes, self.carry
         assert carry is not None
         if isinstance(source, HostRows):
-            source = source.moved(distance)
+            source = source.moved(distance, shifts)
         elif isinstance(target, HostRows):
-            target = target.moved(distance)
+            target = target.moved(distance, shifts)
         return Work.transfer(self.name, self.pipe, source, target, carry, self.cost)
 
 

@@ -83,7 +83,7 @@ class Issues(dict[Hashable, Issue]):
         )
         if bounds and (rows := next((x for x in spans if isinstance(x, HostRows)), None)):
             made = made._replace(
-                address=rows.address, addresses=range(bounds[0], bounds[1] - rows.end + rows.address + 1)
+                address=rows.address, addresses=range(bounds[0], bounds[1] - rows.moved(0).end + rows.address + 1)
             )
         self.weight += _OWN_WEIGHT + sum(x.weight for x in spans if isinstance(x, Lanes))
         if self.weight > _MAX_WEIGHT:

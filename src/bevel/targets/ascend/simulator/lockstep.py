@@ -10,6 +10,7 @@ run again in smaller numbers or one by one. So nothing that a launch gives depen
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -27,11 +28,10 @@ from bevel.passes.programs import is_program_loop
 from bevel.targets.ascend.instructions import operands_of
 from bevel.targets.ascend.isa.registers.compute import TYPES
 from bevel.targets.ascend.isa.registers.unit import PREFIX, call
-from bevel.targets.ascend.machine import Element
 from bevel.targets.ascend.ops import CORES, INSTRUCTION, SUB_BLOCK, VECTOR_FUNCTION
 from bevel.targets.ascend.simulator.core import Group
 from bevel.targets.ascend.simulator.lost_updates import keep_apart
-from bevel.targets.ascend.simulator.memory import Diverged, Memories, Shifts, Tensor, alike
+from bevel.targets.ascend.simulator.memory import Diverged, Memories, Shifts, alike
 from bevel.targets.ascend.simulator.plan import Lazy
 from bevel.targets.ascend.simulator.scalar_unit import CachingUnit, Results, ScalarUnit, check_exit
 from bevel.targets.ascend.simulator.translation import Scalar, as_array
@@ -229,27 +229,23 @@ class _Together(CachingUnit):
             return super().on_load(op)
         return [self[fill] if (fill := op.one("fill")) else np.zeros((), op.result.dtype.numpy)]
 
-    def in_global(self, pointer: Value, element: Element) -> Tensor:
+    def pointed_at(self, pointer: Value) -> tuple[int, Shifts | None]:
         addresses = self.values[pointer] + 0 * self.ramp
-        if (tensor := self.tensor_at(lowest := int(addresses.min()), element)).memory:
+        if 0 <= (lowest := min(addresses.tolist())) - self.workspace_address < self.workspace.size:
             self.agree_on(pointer)
-            return tensor
-        each = addresses - lowest
-        step = int(each[1])
-        return tensor._replace(shifts=Shifts(each, int(each.max()), step if (each == step * self.ramp).all() else None))
+        return lowest, _shifts((addresses - lowest).tobytes())
 
     def on_instruction(self, op: Op) -> None:
-        may_differ, is_plain = self.per_core[op], not any(x.dtype.is_pointer for x in op.args)
-        name = op.attrs["name"]
-        if (self.core.saturates and name not in _MOVE_NO_DATA) or (
-            name == "KeepInfinities" and not self[op.args[0]].all()
-        ):
+        name, may_differ, is_alike = op.attrs["name"], self.per_core[op], True
+        if self.core.saturates and name not in _MOVE_NO_DATA:
+            raise Diverged
+        if name == "KeepInfinities" and not self[op.args[0]].all():
             raise Diverged
         for value in op.args:
-            if type(self.values[value]) is np.ndarray:
-                is_plain = False
+            if type(self.values[value]) is np.ndarray and not value.dtype.is_pointer:
+                is_alike = False
                 self.agree_on(*{value} - may_differ)
-        (CachingUnit if is_plain else ScalarUnit).on_instruction(self, op)
+        (CachingUnit if is_alike else ScalarUnit).on_instruction(self, op)
 
     def on_vector_function(self, op: Op) -> None:
         function, may_differ = self.plan.functions[op], self.per_core[op]
@@ -261,6 +257,13 @@ class _Together(CachingUnit):
             if isinstance(each, np.ndarray) and each.ndim:
                 captured[value] = each.reshape(-1, *[1] * function.depth)
         call(self.core, "vector function", lambda unit: function.run(unit, captured))
+
+
+@functools.lru_cache(64)
+def _shifts(distances: bytes) -> Shifts:
+    each = np.frombuffer(distances, np.int64)
+    is_steady = (each == each[1] * np.arange(len(each))).all()
+    return Shifts(each, int(each.max()), int(each[1]) if is_steady else None)
 
 
 def _may_differ(top: Op) -> set[Value]:

@@ -331,11 +331,11 @@ class HostRows(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return (*self.lead, self.rows, self.width) if self.shifts else (self.rows, self.width)
 
-    def moved(self, distance: int) -> HostRows:
-        return tuple.__new__(HostRows, (self.log, self.address + distance, *self[2:]))
+    def moved(self, distance: int, shifts: Shifts | None = None) -> HostRows:
+        return tuple.__new__(HostRows, (self.log, self.address + distance, *self[2:6], shifts))
 
     def of_core(self, number: int) -> HostRows:
-        return self._replace(shifts=None).moved(int(self.shifts.each[number])) if self.shifts else self
+        return self.moved(int(self.shifts.each[number])) if self.shifts else self
 
     def _view(self) -> tuple[Array, Array | EllipsisType]:
         """Of the process's memory, and the index of these rows in that."""

@@ -25,7 +25,7 @@ from bevel.targets.ascend.isa.table import BYTE
 from bevel.targets.ascend.machine import ELEMENTS, Element, Pipe
 from bevel.targets.ascend.simulator.core import ALL_LANES, Core, Group
 from bevel.targets.ascend.simulator.issues import MODES, Issues, modes_of, site_of
-from bevel.targets.ascend.simulator.memory import Memory, Tensor
+from bevel.targets.ascend.simulator.memory import Memory, Shifts, Tensor
 from bevel.targets.ascend.simulator.plan import Lazy, Plan
 from bevel.targets.ascend.simulator.relay import Relay
 from bevel.targets.ascend.simulator.translation import Scalar, as_array, native
@@ -177,15 +177,16 @@ class ScalarUnit(Program):
         return [np.array(start, np.int32)]
 
     def in_global(self, pointer: Value, element: Element) -> Tensor:
-        return self.tensor_at(self.values[pointer], element)
-
-    def tensor_at(self, address: int, element: Element) -> Tensor:
+        address, shifts = self.pointed_at(pointer)
         if 0 <= address - self.workspace_address < self.workspace.size:
             return Tensor(self.workspace, element, address - self.workspace_address, (0, self.workspace.size))
         for bounds in self.storages:
             if bounds[0] <= address < bounds[1]:
-                return Tensor(None, element, address, bounds)
-        return Tensor(None, element, address, (address, address))
+                return Tensor(None, element, address, bounds, 0, shifts)
+        return Tensor(None, element, address, (address, address), 0, shifts)
+
+    def pointed_at(self, pointer: Value) -> tuple[int, Shifts | None]:
+        return self.values[pointer], None
 
     def element(self, tensor: Tensor, like: Value) -> Results:
         raw = copies.get_value(self.core, tensor)
@@ -250,18 +251,23 @@ class CachingUnit(ScalarUnit):
     def on_instruction(self, op: Op) -> None:
         if (site := self.sites[op]) is None:
             return super().on_instruction(op)
-        core, (operands, pointer, has_modes), address = self.core, site, None
+        core, (operands, pointer, has_modes), address, shifts = self.core, site, None, None
         key: tuple[Any, ...] = op, core, operands(self.values), has_modes and modes_of(core)
-        if pointer and 0 <= (address := self.values[pointer]) - self.workspace_address < self.workspace.size:
-            key, address = (*key, address), None
+        if pointer:
+            address, shifts = self.pointed_at(pointer)
+            if 0 <= address - self.workspace_address < self.workspace.size:
+                key, address = (*key, address), None
         known = self.issues.get(key)
-        if known is None or (address is not None and known.work and address not in known.addresses):
+        if known and known.work and address is not None:
+            is_inside = address in known.addresses and (not shifts or address + shifts.most in known.addresses)
+            known = known if is_inside else None
+        if known is None:
             bounds = self.in_global(pointer, BYTE).bounds if pointer and address is not None else None
-            return self.issues.record(key, core, functools.partial(super().on_instruction, op), bounds)
+            return self.issues.record(key, core, functools.partial(ScalarUnit.on_instruction, self, op), bounds)
         work, before, after, modes, first_address, _ = known
         core.scalar_cycles += before
         if work:
-            core.issue(work if address is None else work.moved(address - first_address))
+            core.issue(work if address is None else work.moved(address - first_address, shifts))
         core.scalar_cycles += after
         for name, mode in zip(MODES, modes) if modes else ():
             setattr(core, name, mode)
