@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -42,6 +43,7 @@ EXTENSION = {
     **extension.ENUMS,
     "copy_from_ub_to_l1": extension.copy,
     "ascend_address_space": buffers.address_space,
+    "semantic": types.SimpleNamespace(create_address_space=lambda space, builder: space),  # a hook for `ast_to_ttir`
     "custom": refused("al.custom", "write the op in Triton"),
 }
 BUFFER_LANGUAGE = _members(buffers, "alloc to_buffer to_tensor subview buffer address_space")

@@ -31,9 +31,9 @@ class Generator(code_generator.CodeGenerator):  # type: ignore[misc]
     def visit__Range(self, node: _Range) -> Any:
         return tl.range
 
-    def visit_Assign(self, node: ast.Assign) -> Any:
+    def visit_Assign(self, node: ast.Assign | ast.AnnAssign) -> Any:
         """Values beyond the last name are dropped."""
-        names, values = node.targets[0], node.value
+        names, values = node.targets[0] if isinstance(node, ast.Assign) else None, node.value
         if isinstance(names, ast.Tuple) and isinstance(values, ast.Tuple) and len(values.elts) > len(names.elts):
             node = copy.copy(node)
             node.value = ast.copy_location(ast.Tuple(values.elts[: len(names.elts)], ast.Load()), values)

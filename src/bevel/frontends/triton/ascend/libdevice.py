@@ -50,6 +50,8 @@ def reciprocal(arg0: Any, _semantic: Any = None) -> Any:
 @builtin
 def isfinited(arg0: Any, _semantic: Any = None) -> Any:
     x = _semantic.cast(arg0, tl.float32) if is_narrow_float(arg0) else _semantic.to_tensor(arg0)
+    if not x.dtype.is_floating():
+        raise ValueError(f"Expected dtype fp16/fp32/bf16, but got {x.dtype}")  # as `tl.math` words it
     return _semantic.less_than(tl.abs(x, _semantic=_semantic), math.inf)
 
 
