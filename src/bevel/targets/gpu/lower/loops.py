@@ -95,9 +95,10 @@ class _Loop:
             if self.layout.local_extent(axis, self.shape[axis]) << len(self.layout.on(axis)) > extent
         ]
         touches_shared = any(is_shared(op.buffer) for op in elements)
-        self.guards = box * (not ignores_box) + padding * (touches_shared or not ignores_box)
-        self.masks = [test for test in box + padding if test not in self.guards]
         written = [op for op in elements if op.kind is not ops.GET]
+        writes_part = any(op.buffer.type.elements > math.prod(loop.shape) for op in written)  # the rest is live
+        self.guards = box * (not ignores_box) + padding * (touches_shared or writes_part or not ignores_box)
+        self.masks = [test for test in box + padding if test not in self.guards]
         plans = {axis: (self._widths(axis), self._groups(axis, written)) for axis in reversed(range(len(self.shape)))}
         groups = neighbouring_reads(self.body, t.ranges)
         self.matrices = as_matrices(t, t.accesses.contiguity, loop, self.shape, self.guards, groups)
