@@ -103,7 +103,7 @@ def internal_error(message: str, location: Location | None = None) -> BevelError
 def calling_line() -> Location | None:
     """The innermost line on the stack that is neither Bevel's nor Triton's: the user's launch."""
     frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("bevel", "triton", "importlib"):
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("bevel", "triton", "importlib", "ast"):
         frame = frame.f_back
     return frame and Location(frame.f_code.co_filename, frame.f_lineno)
 

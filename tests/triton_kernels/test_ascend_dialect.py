@@ -89,6 +89,16 @@ def test_slices_and_inserts_in_or_past_a_tile(target, source, to, sizes, strides
     assert np.array_equal(out.numpy(), moved_by_numpy(x.numpy(), 3, source, to, sizes, strides))
 
 
+def test_an_insert_leaves_the_rest_of_its_tile(target):
+    @triton.jit
+    def kernel(x, out):
+        part = tl.load(x + places(8, 9))
+        tl.store(out + places(8, 32), tl.insert_slice(tl.load(x + places(8, 32)), part + 1, (0, 0), (8, 9), (1, 1)))
+
+    kernel[(1,)](x := numbers(8, 32), out := torch.zeros(8, 32))
+    assert torch.equal(out, torch.cat([x.view(-1)[:72].view(8, 9) + 1, x[:, 9:]], 1))
+
+
 @on_the_cpu
 @pytest.mark.parametrize(("source", "to", "blamed"), [(9, 0, None), (11, 0, "extract_slice"), (0, 12, "insert_slice")])
 def test_check_reports_a_part_that_reaches_outside_its_tile(target, source, to, blamed):
@@ -143,6 +153,36 @@ def test_where_its_types_differ(target, uses_npu):
     with pytest.warns(match="deprecated for non-scalar"):
         kernel[(1,)](torch.tensor([True, False, True]), torch.tensor([100, 100, 0], dtype=torch.int8), out)
     assert out.tolist() == [2, 0, 2, 1, 100, 0, -56 if uses_npu else 200]
+
+
+@on_the_cpu
+def test_a_script_for_a_gpu_keeps_tritons_arithmetic(target):
+    @triton.jit
+    def kernel(flags, out):
+        i = tl.arange(0, 2)
+        flag = tl.load(flags + i)
+        tl.store(out + i, flag * 100 + flag * 100 + flag * 1024)
+        tl.store(out + 2 + i, ~(flag * flag))
+        tl.store(out + 4 + i, libdevice.signbit(-i.to(tl.float32) + 0.5) * 300 + libdevice.ilogb(i + 7.0) // 2)
+
+    MODE.uses_npu = False
+    kernel[(1,)](torch.tensor([True, False]), out := torch.zeros(6, dtype=torch.int32))
+    assert out.tolist() == [1224, 0, 0, 1, 1, 301]
+
+
+@on_the_cpu
+def test_float8_padding_and_the_types_of_libdevice(target):
+    @triton.jit
+    def kernel(x, flags, out):
+        i = tl.arange(0, 3)
+        y = tl.load(x + i, i < 2).to(tl.float32)
+        window = tl.make_block_ptr(x, (1,), (1,), (0,), (3,), (0,))
+        tl.store(out + i, y + tl.load(window, boundary_check=(0,), padding_option="zero").to(tl.float32))
+        tl.store(out + 3 + i, tl.where(~libdevice.signbit(y), tl.load(flags + i) * 1000, -1))
+        tl.static_assert(libdevice.ilogb(y.to(tl.float16)).dtype == tl.float16)
+
+    kernel[(1,)](torch.tensor([-2, 3, 4]).to(torch.float8_e4m3fn), torch.ones(3).bool(), out := torch.zeros(6))
+    assert out.tolist() == [-4, 3, 0, -1, 1000, 1000]
 
 
 @on_the_cpu_and_an_a2
@@ -277,6 +317,16 @@ def test_refusals_name_their_line(target, what):
 
 
 @on_the_cpu
+def test_a_missing_function_is_named(target):
+    @triton.jit
+    def kernel(x):
+        tl.store(x, libdevice.unheard_of(tl.load(x)))
+
+    with pytest.raises(bevel.BevelError, match=r"(?s)no function `unheard_of`.*test_ascend_dialect\.py"):
+        kernel[(1,)](torch.zeros(1))
+
+
+@on_the_cpu
 def test_launch_options_and_autotuning(target):
     configs = [triton.Config({"BLOCK": 6, "unit_flag": flag}, multibuffer=flag) for flag in (True, False)]
 
@@ -307,6 +357,17 @@ def test_an_autotuner_with_no_configs_gets_block_sizes(target):
     assert torch.equal(out, x.sum(1))
     with pytest.raises(bevel.BevelError, match="cannot choose `SHARE`"):
         kernel[(2,)](x, out, 401, 700)
+
+
+@on_the_cpu
+def test_a_chosen_tile_covers_a_bound_that_is_computed(target):
+    @triton.autotune(configs=[], key=["rows"])
+    @triton.jit
+    def kernel(out, rows, columns, BLOCK: tl.constexpr):
+        tl.store(out + tl.arange(0, BLOCK), 1, tl.arange(0, BLOCK) < rows * columns)
+
+    kernel[(1,)](out := torch.zeros(40), 5, 7)
+    assert out.tolist() == [1] * 35 + [0] * 5
 
 
 @triton.jit

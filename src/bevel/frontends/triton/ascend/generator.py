@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.compiler import code_generator
 from triton.compiler.errors import CompilationError
 
-from bevel.errors import BevelError, Location
+from bevel.errors import BevelError, Location, MissingName
 from bevel.frontends.triton.ascend import extension, rules
 
 
@@ -49,13 +49,17 @@ class Generator(code_generator.CodeGenerator):  # type: ignore[misc]
     def call_Function(self, node: ast.Call, fn: Any, args: list[Any], kws: dict[str, Any]) -> Any:
         if replaced := rules.REPLACED.get(id(getattr(fn, "__func__", fn))):
             fn, args = replaced, [fn.__self__, *args] if hasattr(fn, "__func__") else args
+        return super().call_Function(node, fn, args, kws)
+
+    def visit(self, node: Any) -> Any:
         try:
-            return super().call_Function(node, fn, args, kws)
+            return super().visit(node)
         except CompilationError as error:
             cause: BaseException | None = error
             while cause is not None and not isinstance(cause, BevelError):
                 cause = cause.__cause__ or cause.__context__
-            if cause is None:
+            if cause is None or cause is error or not hasattr(node, "lineno"):
                 raise
-            line = cause.location or Location(self.file_name, self.begin_line + node.lineno)
+            line = None if isinstance(cause, MissingName) else cause.location  # the stack has no line of a kernel
+            line = line or Location(self.file_name, self.begin_line + node.lineno)
             raise _Refusal(cause.name, cause.message, line, cause.hint) from None

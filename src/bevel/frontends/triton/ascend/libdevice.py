@@ -13,6 +13,7 @@ from triton.language.extra.cuda import libdevice as nvidia
 from bevel.errors import MissingName, calling_line
 from bevel.frontends.triton.ascend import tiles
 from bevel.frontends.triton.ascend.calls import builtin
+from bevel.frontends.triton.ascend_mode import MODE
 
 _OF_TRITON = "umulhi exp exp2 log log2 cos sin sqrt sqrt_rn rsqrt div_rn erf floor ceil fdiv fma abs"
 
@@ -39,7 +40,22 @@ def widened(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @builtin
 def relu(arg0: Any, _semantic: Any = None) -> Any:
-    return tl.maximum(arg0, _semantic.full([], 0, arg0.dtype), tl.PropagateNan.ALL, _semantic=_semantic)
+    x = _semantic.to_tensor(arg0)
+    return tl.maximum(x, _semantic.full([], 0, x.dtype), tl.PropagateNan.ALL, _semantic=_semantic)
+
+
+@widened
+def signbit(arg0: Any, _semantic: Any = None) -> Any:
+    """Triton-Ascend's gives a bool, and NVIDIA's an integer."""
+    sign = nvidia.signbit(arg0, _semantic=_semantic)
+    return _semantic.not_equal(sign, 0) if MODE.uses_npu else sign
+
+
+@widened
+def ilogb(arg0: Any, _semantic: Any = None) -> Any:
+    """Triton-Ascend's gives a float, and NVIDIA's an integer."""
+    exponent = nvidia.ilogb(arg0, _semantic=_semantic)
+    return _semantic.cast(exponent, _semantic.to_tensor(arg0).dtype) if MODE.uses_npu else exponent
 
 
 @widened

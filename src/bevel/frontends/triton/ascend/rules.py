@@ -26,18 +26,22 @@ class _LoadedBool(tl.dtype):  # type: ignore[misc]
 _LOADED_BOOL = _LoadedBool("int1")
 
 
-def _on_bytes(method: Callable[..., Any]) -> Callable[..., Any]:
-    def call(semantic: Any, *args: Any, **options: Any) -> Any:
-        as_bytes = (semantic.cast(x, tl.int8) if getattr(x, "dtype", None) is _LOADED_BOOL else x for x in args)
-        return method(semantic, *as_bytes, **options)
+def _on_bytes(name: str) -> Callable[..., Any]:
+    """A script for a GPU differs from Triton only in True + True. So does a number that no int8 holds."""
+
+    def call(semantic: Any, x: Any, y: Any, *args: Any, **options: Any) -> Any:
+        if MODE.uses_npu:
+            widens = all(-128 <= z < 128 for z in map(plain, (x, y)) if type(z) is int)
+        else:
+            widens = name == "add" and all(isinstance(z, tl.tensor) and z.dtype.is_bool() for z in (x, y))
+        x, y = (semantic.cast(z, tl.int8) if widens and getattr(z, "dtype", 0) is _LOADED_BOOL else z for z in (x, y))
+        return getattr(TritonSemantic, name)(semantic, x, y, *args, **options)
 
     return call
 
 
 class Semantic(TritonSemantic):  # type: ignore[misc]
-    add, sub, mul, floordiv, mod, shl = (
-        _on_bytes(getattr(TritonSemantic, name)) for name in ("add", "sub", "mul", "floordiv", "mod", "shl")
-    )
+    add, sub, mul, floordiv, mod, shl = map(_on_bytes, ("add", "sub", "mul", "floordiv", "mod", "shl"))
 
     def binary_op_sanitize_overflow_impl(self, *args: Any) -> None:
         if getattr(self.builder.options, "sanitize_overflow", False):
@@ -59,7 +63,8 @@ class Semantic(TritonSemantic):  # type: ignore[misc]
         return self.or_(self.truth(x), self.truth(y))
 
     def not_(self, x: Any) -> Any:
-        return self.invert(x)
+        """Triton-Ascend inverts an integer's bits, which is no `not` that a script for a GPU could mean."""
+        return self.invert(x) if MODE.uses_npu else super().not_(x)
 
     def atom_red_typechecking_impl(self, ptr: Any, val: Any, mask: Any, op: str) -> Any:
         """Every type has every update."""
@@ -116,7 +121,8 @@ def _load(
         return pointer.load(**window, _semantic=_semantic)
     if plain(mask) is not None:
         mask = _semantic.truth(_semantic.to_tensor(mask))
-        other = 0 if plain(other) is None and plain(care_padding) and MODE.uses_npu else other
+        if plain(other) is None and plain(care_padding) and MODE.uses_npu and pointer.dtype.is_ptr():
+            other = 0.0 if pointer.dtype.element_ty.is_floating() else 0
     hints = _without_defaults(cache_modifier=cache_modifier, eviction_policy=eviction_policy, volatile=volatile)
     tile = core.load(pointer, mask, other, **window, **hints, _semantic=_semantic)
     return tl.tensor(tile.handle, tile_type(_LOADED_BOOL, plain(tile.shape))) if tile.dtype.is_bool() else tile
@@ -159,11 +165,13 @@ def _dot_scaled(
     rhs_scale: Any,
     rhs_format: Any,
     acc: Any = None,
+    *more: Any,
     _semantic: Any = None,
     **options: Any,
 ) -> Any:
     """On 16-bit floats. A scale is a power of two for a run of the depth: an int8 has no bias, and a uint8 has 127."""
     s, formats = _semantic, {plain(lhs_format), plain(rhs_format)}
+    options |= zip(("fast_math", "lhs_k_pack", "rhs_k_pack", "out_dtype"), more)
     if not (MODE.uses_npu and formats <= {"fp16", "bf16"} and len(lhs.shape) == 2):
         return core.dot_scaled(lhs, lhs_scale, lhs_format, rhs, rhs_scale, rhs_format, acc, **options, _semantic=s)
 
@@ -187,10 +195,10 @@ def _dot_scaled(
 
 @builtin
 def _cdiv(x: Any, div: Any, _semantic: Any = None, _generator: Any = None) -> Any:
-    if not any(isinstance(plain(y), tl.tensor) for y in (x, div)):
+    if MODE.uses_npu and not any(isinstance(plain(y), tl.tensor) for y in (x, div)):
         return tl.constexpr(int(-(-plain(x) // plain(div))))
     first, second = (_semantic.to_tensor(y) for y in (x, div))
-    if first.dtype.is_int() and second.dtype.is_int():
+    if (first.dtype.is_int() and second.dtype.is_int()) or not MODE.uses_npu:
         return _generator.call_JitFunction(standard.cdiv, [x, div], {})
     return _semantic.cast(libdevice.ceil(_semantic.truediv(first, second), _semantic=_semantic), first.dtype)
 
@@ -217,8 +225,10 @@ def _reduction(function: Any) -> Callable[..., Any]:
     def call(
         *args: Any, propagate_nan: Any = False, _semantic: Any = None, _generator: Any = None, **kwargs: Any
     ) -> Any:
+        if function is standard.max and len(args) > len(function.arg_names):
+            args, propagate_nan = args[:-1], args[-1]
         given = dict(zip(function.arg_names, args)) | kwargs
-        x, result = given["input"], _generator.call_JitFunction(function, list(args), kwargs)
+        result, x = _generator.call_JitFunction(function, list(args), kwargs), given["input"]
         if plain(given.get("return_indices")) or plain(given.get("dtype")):
             return result
         if plain(propagate_nan) and x.dtype.is_floating():

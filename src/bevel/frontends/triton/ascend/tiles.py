@@ -10,6 +10,7 @@ from bevel.frontends.triton.ascend.calls import as_tuple, builtin, emit, expect,
 
 
 def _window(semantic: Any, whole: Any, offsets: Any, sizes: Any, strides: Any) -> tuple[list[Any], Any, Any]:
+    expect(isinstance(whole, tl.tensor), "only a tile has slices and elements")
     extents, offsets, sizes, strides = map(as_tuple, (whole.shape, offsets, sizes, strides))
     expect(0 < len(extents) == len(offsets) == len(sizes) == len(strides), "give one number for each axis of the tile")
     expect(all(type(x) is int for x in sizes + strides), "the sizes and the strides of a slice must be constants")
@@ -26,6 +27,7 @@ def extract_slice(ful: Any, offsets: Any, sizes: Any, strides: Any, _semantic: A
 @builtin
 def insert_slice(ful: Any, sub: Any, offsets: Any, sizes: Any, strides: Any, _semantic: Any = None) -> Any:
     offsets, sizes, strides = _window(_semantic, ful, offsets, sizes, strides)
+    sub = _semantic.to_tensor(sub)
     expect(plain(sub.shape) == sizes, f"the part has the shape {plain(sub.shape)}, and the sizes are {sizes}")
     expect(sub.dtype == ful.dtype, f"a part of {sub.dtype} cannot go into a tile of {ful.dtype}")
     expect(all(stride or size == 1 for size, stride in zip(sizes, strides)), "its elements would land on each other")

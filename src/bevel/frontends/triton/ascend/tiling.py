@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ast
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import triton
@@ -15,6 +16,12 @@ from bevel.errors import BevelError, calling_line
 from bevel.frontends.triton.ascend_mode import MODE
 
 _TILE_ELEMENTS = 4096
+_ARITHMETIC: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: lambda x, y: y and x // y,
+}
 
 
 def _names(node: ast.AST) -> set[str]:
@@ -52,17 +59,34 @@ class _Uses:
     def steps_loop(self, size: str) -> bool:
         return any(size in self.sources(x.iter) for x in self.nodes if isinstance(x, ast.For))
 
-    def bounds(self, size: str) -> Iterator[str]:
-        """The names that a mask compares its indices with."""
+    def bounds(self, size: str) -> Iterator[ast.expr]:
+        """What a mask keeps its indices below."""
         for x in self.nodes:
             if isinstance(x, ast.Compare) and isinstance(x.ops[0], ast.Lt) and size in self.sources(x.left):
-                yield from _names(x.comparators[0])
+                yield x.comparators[0]
+
+    def length(self, size: str, numbers: Mapping[str, int]) -> int:
+        """Of the axis that it tiles, or 0 if the launch's numbers do not tell."""
+        fixed = {name: number for name, number in numbers.items() if not self.made_from[name]}
+        return max((_value(bound, fixed) or 0 for bound in self.bounds(size)), default=0)
+
+
+def _value(node: ast.expr, numbers: Mapping[str, int]) -> int | None:
+    match node:
+        case ast.Name(name):
+            return numbers.get(name)
+        case ast.Constant(int(number)):
+            return number
+        case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
+            x, y = _value(left, numbers), _value(right, numbers)
+            return None if x is None or y is None else _ARITHMETIC[type(op)](x, y)
+    return None
 
 
 def block_sizes(tree: ast.AST, missing: list[str], numbers: Mapping[str, int], has_fixed_grid: bool) -> dict[str, int]:
     """A tile that neither the grid nor a loop repeats must cover its axis. The others share what room is left."""
     uses, sizes = _Uses(tree), dict[str, int]()
-    lengths = {x: max((numbers[name] for name in uses.bounds(x) if name in numbers), default=0) for x in missing}
+    lengths = {x: uses.length(x, numbers) for x in missing}
     splitting, tiles = [x for x in missing if uses.splits_grid(x)], [x for x in missing if uses.is_tile(x)]
     given = [number for name, number in numbers.items() if uses.is_tile(name)]
     for size in missing:

@@ -35,11 +35,17 @@ def _access(
         expect(0 <= indexed[0] < len(shape), f"a tile of the shape {shape} has no axis {indexed[0]}")
         expect(indexed[1].dtype.is_int(), "the indices must be integers")
         args += [semantic.cast(indexed[1], tl.int64), *integers(semantic, indexed[2:], tl.int64)]
-    args += [semantic.cast(semantic.to_tensor(x), stored) for x in (value, other) if x is not None]
+    given = (float(x) if type(x) is int and stored.is_floating() else x for x in (value, other) if x is not None)
+    args += [semantic.cast(semantic.to_tensor(x), stored) for x in given]  # no cast goes from an integer to a float8
     facts = {"shape": shape, "axis": indexed and indexed[0], "checked": list(checked)}
     if value is not None:
         return emit(semantic, "indexed", args, use="store", **facts)
     return semantic.cast(emit(semantic, "indexed", args, tile_type(stored, shape), use="load", **facts), element)
+
+
+def _start(starts: Any, axis: int) -> Any:
+    expect(0 <= axis < len(as_tuple(starts)), f"`start_offset` has no number for the axis {axis}")
+    return as_tuple(starts)[axis]
 
 
 def _along(semantic: Any, index: Any, axis: int, shape: Sequence[int]) -> Any:
@@ -60,7 +66,7 @@ def gather_out_to_ub(
     _semantic: Any = None,
 ) -> Any:
     shape, axis, fill = plain(index.shape), plain(dim), 0 if plain(other) is None else plain(other)
-    axes, indexed = (src_stride, start_offset, end_offset), (axis, index, start_offset[axis], index_boundary)
+    axes, indexed = (src_stride, start_offset, end_offset), (axis, index, _start(start_offset, axis), index_boundary)
     return _access(_semantic, src, shape, axes, range(len(shape)), indexed, other=fill)
 
 
@@ -77,7 +83,7 @@ def scatter_ub_to_out(
     _semantic: Any = None,
 ) -> None:
     shape, axis = plain(index.shape), plain(dim)
-    axes, indexed = (dst_stride, start_offset, end_offset), (axis, index, start_offset[axis], index_boundary)
+    axes, indexed = (dst_stride, start_offset, end_offset), (axis, index, _start(start_offset, axis), index_boundary)
     _access(_semantic, ptr, shape, axes, range(len(shape)), indexed, value=plain(value))
 
 
