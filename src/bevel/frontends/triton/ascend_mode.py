@@ -10,6 +10,7 @@ class Mode:
     is_offered: bool = False  # the script may yet turn it on
     is_on: bool = False
     uses_npu: bool = False  # the script is written for an NPU, and not merely compiled for one
+    keeps_to_cuda: bool = False  # its tensors have gone there and never to an NPU, whatever it imports
     target: str = ""  # that it is compiled for
 
     @property

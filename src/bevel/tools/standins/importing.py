@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Container, Mapping
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from bevel.errors import BevelError, MissingName, calling_line
@@ -63,6 +63,17 @@ def lacking(owner: str) -> Callable[[str], Any]:
         raise MissingName("unsupported-op", message, calling_line())
 
     return refuse
+
+
+class Namespace(SimpleNamespace):
+    """An object that stands in for some of the attributes of `owner`."""
+
+    def __init__(self, owner: str, /, **members: object) -> None:
+        super().__init__(**members)
+        self._owner = owner
+
+    def __getattr__(self, name: str) -> Any:
+        return lacking(vars(self).get("_owner", ""))(name)
 
 
 def _is_a_probe() -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from bevel.frontends.triton.ascend_mode import MODE
 from bevel.tools.standins.internals import DisableTorchFunction
 from bevel.tools.standins.triton_ascend import use_npu
 
@@ -34,6 +35,9 @@ class NpuDevice(str):
     type = "npu"
     index = property(lambda self: int(self[4:]) if self[4:] else None)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NpuDevice, (str(self),)
+
     def __enter__(self) -> NpuDevice:
         GPU.__enter__()
         return self
@@ -56,6 +60,7 @@ def names_gpu(device: object) -> bool:
         if (kind := device.partition(":")[0]) in ("cuda", "npu") and kind not in _named:
             _named.add(kind)
             if kind == "npu":
+                MODE.keeps_to_cuda = False
                 use_npu()
         return kind in _named
     return device.type == "cuda" if isinstance(device, torch.device) else type(device) is int
@@ -113,7 +118,7 @@ def pin(tensor: Any) -> Any:
 
 def tag_of_storage(storage: Any) -> str | None:
     """For `torch.save`."""
-    return str(GPU) if getattr(storage, _MARK, False) else None
+    return str(device_of_marked()) if getattr(storage, _MARK, False) else None
 
 
 def restore_storage(storage: Any, location: str) -> Any:
@@ -129,6 +134,8 @@ def restore_storage(storage: Any, location: str) -> Any:
 def mark(result: Any, on_gpu: bool = True) -> Any:
     global any_marked
     any_marked |= on_gpu
+    if on_gpu and _named == {"cuda"}:
+        MODE.keeps_to_cuda, MODE.uses_npu = True, False
     with DisableTorchFunction():
         for tensor in tensors_in(result):
             if tensor.is_cpu:

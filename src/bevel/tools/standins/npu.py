@@ -7,13 +7,13 @@ import importlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 from bevel.driver.targets import uses_gpu
 from bevel.errors import calling_line
 from bevel.frontends.triton.ascend_mode import MODE
-from bevel.tools.standins.importing import Contents, MissingModule, StandInFinder, lacking
+from bevel.tools.standins.importing import Contents, MissingModule, Namespace, StandInFinder, lacking
 from bevel.tools.standins.triton_ascend import use_npu
 
 _LANGUAGE = "bevel.frontends.pypto.language"
@@ -29,25 +29,35 @@ def _is_available() -> bool:
     return MODE.uses_npu or not is_library
 
 
+def _mixed_precision() -> dict[str, Any]:
+    import torch
+
+    def autocast(enabled: bool = True, dtype: Any = None, cache_enabled: bool = True) -> Any:
+        return torch.amp.autocast("cuda", dtype, enabled, cache_enabled)
+
+    custom = {x: functools.partial(getattr(torch.amp, x), device_type="cuda") for x in ("custom_fwd", "custom_bwd")}
+    return {"autocast": autocast, "GradScaler": functools.partial(torch.amp.GradScaler, "cuda"), **custom}
+
+
 def add_device() -> None:
     """Beside an NPU, PyTorch loads `torch_npu` by itself, so a program need not import it."""
     import torch
 
-    def to_npu(tensor: Any, *args: object, **kwargs: object) -> Any:
-        return tensor.to("npu")
+    def to_npu(tensor: Any, device: object = None, non_blocking: bool = False, **options: object) -> Any:
+        return tensor.to("npu", **options)
 
     def forward(name: str) -> Any:
         return getattr(torch.cuda, name) if hasattr(torch.cuda, name) and name[0] != "_" else lacking("torch.npu")(name)
 
-    def properties(device: object = None) -> SimpleNamespace:
+    def properties(device: object = None) -> Namespace:
         cube, vector = MODE.cores.values()
         own = {"name": MODE.chip_name, "cube_core_num": cube, "vector_core_num": vector}
-        return SimpleNamespace(**vars(torch.cuda.get_device_properties()) | own)
+        return Namespace("torch.npu.get_device_properties()", **vars(torch.cuda.get_device_properties()) | own)
 
     npu = torch.npu = sys.modules["torch.npu"] = ModuleType("torch.npu")
-    casting = ("autocast", "custom_fwd", "custom_bwd")
     vars(npu).update(
         __getattr__=forward,
+        __path__=[],
         is_available=_is_available,
         get_device_name=lambda device=None: MODE.chip_name,
         get_device_properties=properties,
@@ -56,25 +66,29 @@ def add_device() -> None:
         set_option=_do_nothing,
         set_op_timeout_ms=_do_nothing,
         utils=npu,
-        amp=SimpleNamespace(**{x: functools.partial(getattr(torch.amp, x), device_type="cuda") for x in casting}),
-        config=SimpleNamespace(allow_internal_format=False),
-        matmul=SimpleNamespace(allow_hf32=False),
-        conv=SimpleNamespace(allow_hf32=False),
+        amp=Namespace("torch.npu.amp", **_mixed_precision()),
+        config=Namespace("torch.npu.config", allow_internal_format=False),
+        matmul=Namespace("torch.npu.matmul", allow_hf32=False),
+        conv=Namespace("torch.npu.conv", allow_hf32=False),
         ExternalEvent=torch.cuda.Event,
         NPUGraph=torch.cuda.CUDAGraph,
     )
     torch.Tensor.npu = torch.nn.Module.npu = to_npu
-    torch.Tensor.is_npu = property(lambda tensor: tensor.is_cuda)
+    torch.Tensor.is_npu = property(lambda tensor: tensor.is_cuda and MODE.uses_npu)
 
 
 def _pypto() -> dict[str, Any]:
     return {"language": importlib.import_module(_LANGUAGE), "__getattr__": lacking("pypto_pro")}
 
 
+def _beside_a_gpu(module: str) -> MissingModule:
+    hint = "name a target that runs on the CPU, such as `--target ascend-950`"
+    return MissingModule("unsupported-op", f"`{module}` has no stand-in beside a real GPU", calling_line(), hint)
+
+
 def _torch_npu() -> dict[str, Any]:
     if uses_gpu():
-        hint = "name a target that runs on the CPU, such as `--target ascend-950`"
-        raise MissingModule("unsupported-op", "`torch_npu` has no stand-in beside a real GPU", calling_line(), hint)
+        raise _beside_a_gpu("torch_npu")
     import torch
 
     from bevel.tools.standins import npu_operators
@@ -82,7 +96,7 @@ def _torch_npu() -> dict[str, Any]:
     use_npu()
     profiler = importlib.import_module("bevel.tools.standins.npu_profiler")
     sys.modules.update({"torch_npu.npu": torch.npu, "torch_npu.profiler": profiler})
-    private = SimpleNamespace(_NPUTaskGroupHandle=object)  # libraries name it in annotations, though only graphs use it
+    private = Namespace("torch_npu._C", _NPUTaskGroupHandle=object)  # which libraries name in annotations
     return {
         **npu_operators.MEMBERS,
         "_C": private,
@@ -92,14 +106,32 @@ def _torch_npu() -> dict[str, Any]:
     }
 
 
+def _part_of_device() -> dict[str, Any]:
+    if "torch.npu" not in sys.modules:
+        raise _beside_a_gpu("torch.npu")
+    return {"__getattr__": functools.partial(getattr, sys.modules["torch.npu"])}
+
+
+def _transfer() -> dict[str, Any]:
+    """From here on, `cuda` is another name for the NPU."""
+    from bevel.tools.standins.marks import names_gpu
+
+    names_gpu("npu")
+    return {}
+
+
 def _empty(name: str) -> Callable[[], dict[str, Any]]:
     return lambda: {"__getattr__": lacking(name)}
 
 
 _CONTENTS: Contents = {
     "torch_npu": _torch_npu,
-    # Importing these makes Inductor, and code that names `cuda`, use the NPU. Here that is so already.
-    **{x: _empty(x) for x in ("torch_npu._inductor", "torch_npu.contrib", "torch_npu.contrib.transfer_to_npu")},
+    **{f"{x}.npu.amp": _mixed_precision for x in ("torch", "torch_npu")},
+    **{f"{x}.npu.{y}": _part_of_device for x in ("torch", "torch_npu") for y in ("utils", "memory", "random")},
+    "torch.npu": _part_of_device,  # `add_device` makes it. This entry refuses the other modules in it.
+    # Importing `_inductor` makes Inductor use the NPU. Here that is so already.
+    **{x: _empty(x) for x in ("torch_npu._inductor", "torch_npu.contrib")},
+    "torch_npu.contrib.transfer_to_npu": _transfer,
     "pypto_pro": _pypto,
     "pypto_pro.language": _LANGUAGE,
     "pypto_pro.runtime": _empty("pypto_pro.runtime"),
@@ -111,4 +143,4 @@ _CONTENTS: Contents = {
 
 
 def install() -> None:
-    sys.meta_path.insert(0, StandInFinder(_CONTENTS, hides=["torch_npu"]))
+    sys.meta_path.insert(0, StandInFinder(_CONTENTS, hides=["torch_npu", "torch.npu"]))

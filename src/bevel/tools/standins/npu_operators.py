@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from bevel.errors import BevelError, calling_line
+from bevel.tools.standins.importing import Namespace
 
 _HIFLOAT8 = "torch_npu.hifloat8"
 _TYPES = {"hifloat8": _HIFLOAT8, "float4_e2m1fn_x2": torch.float4_e2m1fn_x2, "float8_e8m0fnu": torch.float8_e8m0fnu}
@@ -75,9 +76,12 @@ def npu_fusion_attention(
     next_tockens: int = 2**31 - 1,
     inner_precise: int = 0,
     sparse_mode: int = 0,
+    *,
+    gen_mask_parallel: bool = True,
+    sync: bool = False,
     **more: object,
-) -> tuple[Any]:
-    """Only the output, which is the first of the vendor's results. A mask is true where a key is hidden."""
+) -> tuple[Any, ...]:
+    """Only the output, which is the first of the vendor's seven results. A mask is true where a key is hidden."""
     others = {"input_layout": input_layout not in ("BNSD", "BSND"), "sparse_mode": sparse_mode not in range(4)}
     _expect_defaults(
         "npu_fusion_attention", pse=pse, padding_mask=padding_mask, keep_prob=keep_prob != 1, **others, **more
@@ -91,7 +95,8 @@ def npu_fusion_attention(
         else:
             seen = ~atten_mask.bool() & ((ahead <= next_tockens) & (-ahead <= pre_tockens) | (sparse_mode == 1))
     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
-    return (out.transpose(1, input_layout.index("N")).to(query.dtype),)
+    missing = (Namespace(f"torch_npu.npu_fusion_attention()[{k}]") for k in range(1, 7))
+    return out.transpose(1, input_layout.index("N")).to(query.dtype), *missing
 
 
 MEMBERS = {name: x for name, x in globals().items() if name.startswith("npu_")} | _TYPES

@@ -28,6 +28,9 @@ class profile:
     def step(self, *args: object) -> None:
         pass
 
+    def __getattr__(self, name: str) -> object:
+        return lacking("torch_npu.profiler.profile")(name)
+
     __exit__ = start = stop = export_chrome_trace = step
 
 
@@ -37,3 +40,4 @@ def _settings(*args: object, **kwargs: object) -> None:
 
 schedule = tensorboard_trace_handler = _ExperimentalConfig = _settings
 __getattr__ = lacking("torch_npu.profiler")
+__path__: list[str] = []  # so that what is imported from below it is refused by name

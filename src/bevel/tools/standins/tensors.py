@@ -72,7 +72,8 @@ def _move(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     """`to`, `cuda`, `cpu` and `type_as`, which may name the device by position."""
     source, where = args[0], args[1] if len(args) > 1 else None
     if func is _Tensor.cuda or func is _Tensor.cpu:
-        return _placed(source.to("cpu", memory_format=kwargs.get("memory_format")), source, func is _Tensor.cuda)
+        on_gpu = func is _Tensor.cuda and (marks.device_of_marked() is marks.NPU or names_gpu("cuda"))
+        return _placed(source.to("cpu", memory_format=kwargs.get("memory_format")), source, on_gpu)
     if isinstance(where, _Tensor):
         return _placed(func(*args, **kwargs), source, is_marked(where))
     on_gpu = names_gpu(where)
@@ -83,6 +84,7 @@ def _move(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
 def _device(*args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and type(args[0]) is int:
         return torch.device("cuda", args[0])
+    args = (kwargs.pop("type"), *args) if "type" in kwargs else args
     if not (args and isinstance(args[0], str) and args[0].startswith("npu") and names_gpu(args[0])):
         return torch.device(*args, **kwargs)
     device = torch.device(_as_cuda(args[0]), *args[1:], **kwargs)

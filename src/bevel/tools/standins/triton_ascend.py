@@ -50,9 +50,11 @@ _MEMBERS: dict[str, Callable[[], dict[str, Any]]] = {
     f"{_EXTRA}.ascend": _with_children(f"{_EXTRA}.ascend", "libdevice"),
     **dict.fromkeys((f"{_EXTRA}.cann.libdevice", f"{_EXTRA}.ascend.libdevice"), _libdevice),
     f"{_EXTRA}.kernels": _named("kernels", "gather_2d_simd"),
-    **dict.fromkeys(("triton.extension", "triton.extension.buffer"), dict),
+    "triton.extension": _with_children("triton.extension", "buffer"),
+    "triton.extension.buffer": _with_children("triton.extension.buffer", "language"),
     "triton.extension.buffer.language": lambda: _of("dialect").BUFFER_LANGUAGE,
     "triton.runtime.libentry": _named("launching", "libentry libtuner LibEntry"),
+    "triton.runtime.code_cache": dict,
     "triton.tools.get_ascend_devices": _chip,
     "triton.backends.ascend": _named("launching", "do_bench_npu"),
     "triton.backends.ascend.testing": _named("launching", "do_bench_npu"),
@@ -85,8 +87,8 @@ def _turn_on() -> None:
 
 
 def use_npu() -> None:
-    """The script has shown that it is written for an NPU."""
-    MODE.uses_npu = True
+    """The script has shown that it is written for an NPU, unless it only tried an import."""
+    MODE.uses_npu = not MODE.keeps_to_cuda
     _turn_on()
 
 
