@@ -3,6 +3,7 @@
 Name sections to run only those: `speed`, `chips`, `passes`.
 """
 
+import functools
 import itertools
 import os
 import statistics
@@ -72,11 +73,29 @@ def million_adds() -> float:
     x, y, out = torch.randn(3, 2**20)
     times = []
     for _ in range(4):
-        start = time.perf_counter()
+        start = time.process_time()
         kernels.add[(1024,)](x, y, out, len(x), 1024)
-        times.append(time.perf_counter() - start)
+        times.append(time.process_time() - start)
     assert torch.equal(out, x + y)
     return sorted(times[1:])[1]
+
+
+def compiled_and_simulated(job: Job, chip: str) -> tuple[float, float]:
+    """The seconds in Ascend's passes, and those of a second launch."""
+    seconds, lower = [], target.lower
+
+    def timed(function, *args):
+        start, result = time.process_time(), function(*args)
+        seconds.append(time.process_time() - start)
+        return result
+
+    with (
+        mock.patch.object(target, "lower", functools.partial(timed, lower)),
+        mock.patch.dict(os.environ, BEVEL_TARGET=chip),
+    ):
+        job.launch()
+        timed(job.launch)
+    return sum(seconds[:-1]), seconds[-1]
 
 
 def speed() -> None:
@@ -87,7 +106,12 @@ def speed() -> None:
     settings = {**{chip: {"BEVEL_TARGET": chip} for chip in CHIPS}, "Triton's interpreter": {"TRITON_INTERPRET": "1"}}
     rounds = [{who: measured(**variables) for who, variables in settings.items()} for _ in range(3)]
     rows = [[who, f"{statistics.median(x[who] for x in rounds):.2f}"] for who in settings]
-    table("An add over 1,048,576 elements, in blocks of 1,024", ["on", "seconds"], rows)
+    table("An add over 1,048,576 elements, in blocks of 1,024", ["on", "CPU seconds"], rows)
+    rows = []
+    for name, make in JOBS.items():
+        job = make(NPU)
+        rows.append([name, *(f"{x:.2f}" for chip in CHIPS for x in compiled_and_simulated(job, chip))])
+    table("CPU seconds", ["job", *(f"{x}, {chip}" for chip in ("A2", "950") for x in ("compile", "simulate"))], rows)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from bevel.targets.ascend.simulator.programs import simulate, storages_of
 MODEL = Path(__file__).parent / "ascend/model"
 _LAUNCH = re.compile(r"device::(\w+)<<<blocks, 0, stream>>>(\(.*?\));\n", re.DOTALL)
 _MIXED = re.compile(r"__mix__\(1, (\d)\) void (\w+)")
+_latest = {}
 
 
 def attempt_of(call):
@@ -34,9 +35,14 @@ def attempt_of(call):
         attempts.append(attempt)
         return proceed()
 
+    def lower_and_keep(kernel, steps, options):
+        return _latest.setdefault((kernel, options), lower(kernel, steps, options))
+
+    _latest.clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BEVEL_TARGET", os.environ.get("BEVEL_TARGET", "ascend-a2"))
         patch.setattr(launch, "watchers", [watch])
+        patch.setattr("bevel.targets.ascend.target.lower", lower_and_keep)
         call()
     return attempts[-1]
 
@@ -50,6 +56,11 @@ def case_without_float64(seed, choices, kind=Case):
 def lowered(attempt, without=None):
     steps = [step for step in PIPELINES[attempt.target] if step.name != without]
     return lower(attempt.source.kernel, steps, attempt.options)
+
+
+def as_launched(attempt):
+    """As `lowered`, but with no second compile if the last `attempt_of` had to do one."""
+    return _latest.get((attempt.source.kernel, attempt.options)) or lowered(attempt)
 
 
 def simulated(kernel, attempt, unit=None):

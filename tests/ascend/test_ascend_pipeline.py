@@ -8,7 +8,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from ascend_harness import attempt_of, instructions, lowered, simulated
+from ascend_harness import as_launched, attempt_of, instructions, lowered, simulated
 from jobs import JOBS, Setting
 
 import bevel
@@ -115,7 +115,7 @@ def test_a_two_stage_add_has_few_flags():
 @pytest.mark.parametrize("make", [lambda: add(24, 4096), lambda: softmax(24, 4100, has_nan=False)])
 def test_a_long_run_keeps_a_pipe_busy(make, ascend_target, one_core):
     attempt = make()
-    assert simulated(lowered(attempt), attempt).busiest[1] >= 0.85
+    assert simulated(as_launched(attempt), attempt).busiest[1] >= 0.85
 
 
 def is_scalar_loop(op):
@@ -126,7 +126,7 @@ def is_scalar_loop(op):
 @pytest.mark.parametrize("name", JOBS)
 def test_the_jobs_have_no_scalar_float_loops(name, ascend_target):
     attempt = attempt_of(JOBS[name](TINY).launch)
-    kernel = lowered(attempt)
+    kernel = as_launched(attempt)
     on_lanes = [op for loop in kernel.body.walk() if is_scalar_loop(loop) for op in loop.regions[0].walk()]
     assert not [op for op in on_lanes if op.kind.elementwise and op.args[-1].dtype.is_float and op.kind not in MOVES]
 

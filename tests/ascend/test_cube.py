@@ -4,7 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from ascend_harness import attempt_of, instructions, lowered, simulated
+from ascend_harness import as_launched, attempt_of, instructions, simulated
 from cuda.matmul_generator import Case
 from harness import use_target
 from shrinking import for_each
@@ -78,7 +78,7 @@ def vector_work(kernel):
     ],
 )
 def test_the_cube_core_does_a_plain_matmul_alone(ascend_target, sizes, blocks, dtype, out, turned):
-    assert not vector_work(lowered(multiplied(sizes, blocks, dtype, out, turned)))
+    assert not vector_work(as_launched(multiplied(sizes, blocks, dtype, out, turned)))
 
 
 @pytest.mark.parametrize(("dtype", "turned"), [(torch.float32, "a"), (torch.int8, "a")])
@@ -91,7 +91,7 @@ def test_so_it_does_on_the_model(ascend_target, models, monkeypatch, dtype, turn
 
 
 def test_columns_that_fixpipe_cannot_write_go_by_way_of_the_vector_cores(ascend_target):
-    kernel = lowered(multiplied((250, 250, 100), (256, 256, 64), out=torch.float16))
+    kernel = as_launched(multiplied((250, 250, 100), (256, 256, 64), out=torch.float16))
     assert vector_work(kernel)
     assert kernel.attrs["vector_cores"] == 2
 
@@ -99,7 +99,7 @@ def test_columns_that_fixpipe_cannot_write_go_by_way_of_the_vector_cores(ascend_
 @pytest.mark.parametrize("k", [0, 20, 70])
 def test_batches_are_on_the_cube(ascend_target, k):
     a, b, c = whole_numbers(4, 30, k), whole_numbers(4, k, 16), torch.ones(4, 30, 16)
-    kernel = lowered(attempt_of(lambda: matmul[(1,)](a, b, c, 30, 16, k, 4, 32, 16, 32, k != 20)))
+    kernel = as_launched(attempt_of(lambda: matmul[(1,)](a, b, c, 30, 16, k, 4, 32, 16, 32, k != 20)))
     assert torch.equal(c, a.float() @ b.float())
     assert instructions(kernel, "Mmad")
     assert not k or not vector_work(kernel)
@@ -160,7 +160,7 @@ def test_skewed_stages_are_right_for_any_count_of_iterations(monkeypatch, chip, 
 
 def test_attention_keeps_the_vector_cores_busy_even_in_place():
     attempt = attended(400, in_place=True)
-    estimate = simulated(kernel := lowered(attempt), attempt)
+    estimate = simulated(kernel := as_launched(attempt), attempt)
     assert kernel.attrs["vector_cores"] == 2
     assert estimate.busiest[0] == "V"
     assert estimate.busiest[1] > 0.75
@@ -178,7 +178,7 @@ def ragged_batch(a, b, c, ends):
 def test_the_cube_core_follows_loaded_bounds_where_arguments_overlap(ascend_target):
     a, b, ends = whole_numbers(5, 16, 16), whole_numbers(3, 16, 16), torch.tensor([0, 2, 5], dtype=torch.int32)
     products = a.float() @ b[[0, 2, 0, 2, 0]].float()
-    kernel = lowered(attempt_of(lambda: ragged_batch[(2,)](a, b, a, ends)))
+    kernel = as_launched(attempt_of(lambda: ragged_batch[(2,)](a, b, a, ends)))
     assert torch.equal(a[[0, 2]].float(), torch.stack([products[:2].sum(0), products[2:].sum(0)]))
     assert len(instructions(kernel, "DataCopyNd2Nz")) >= 2
     assert vector_work(kernel).count("DataCopyOut") == 1

@@ -8,7 +8,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from ascend_harness import attempt_of, lowered
+from ascend_harness import as_launched, attempt_of
 from generator import Case
 from harness import compiled, expect_reference_result, interpreted_after, use_target
 from hypothesis import assume
@@ -77,7 +77,7 @@ def softmax(columns, in_place=False):
 
 
 def test_a_row_takes_the_room_of_its_live_lanes():
-    assert "strip" not in lowered(short := softmax(17_000)).attrs
+    assert "strip" not in as_launched(short := softmax(17_000)).attrs
     assert not short.options.refuted
     assert softmax(32_000).options.refuted == {"short-rows"}
 
@@ -127,7 +127,7 @@ def column_sums(x, out, rows, columns, BLOCK: tl.constexpr):
 def test_spilled_accumulators_are_safe_from_the_next_program(ascend_target, monkeypatch):
     monkeypatch.setattr(programs, "core_count", lambda *args: 1)
     x, out = torch.randint(3, (4, 50_001)).float(), torch.zeros(2, 50_001)
-    assert lowered(attempt_of(lambda: column_sums[(2,)](x, out, 4, 50_001, 65_536))).attrs["scratch"]
+    assert as_launched(attempt_of(lambda: column_sums[(2,)](x, out, 4, 50_001, 65_536))).attrs["scratch"]
     assert torch.equal(out, x.view(2, 2, -1).sum(0) * x.square().view(2, 2, -1).sum(0))
 
 

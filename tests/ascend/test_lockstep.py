@@ -4,7 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from ascend_harness import attempt_of, lowered, simulated
+from ascend_harness import as_launched, attempt_of, simulated
 
 from bevel.errors import BevelError
 from bevel.targets.ascend.simulator import lockstep
@@ -89,7 +89,7 @@ def test_it_makes_no_difference(function, ascend_target, ran_together):
     x, out = torch.randn(PROGRAMS, 128, generator=torch.Generator().manual_seed(0)), torch.ones(24 * 128)
     lengths = torch.tensor(SAME, dtype=torch.int32)
     attempt = attempt_of(lambda: function[(PROGRAMS,)](x, out, lengths, 128))
-    kernel = lowered(attempt)
+    kernel = as_launched(attempt)
     for given, step, together in LAUNCHES[function]:
         launch = attempt._replace(args=[x, out, torch.tensor(given, dtype=torch.int32), step])
         ran_together.clear()

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from ascend_harness import attempt_of, lowered, simulated
+from ascend_harness import as_launched, attempt_of, simulated
 
 import bevel
 import bevel.language as T
@@ -123,7 +123,7 @@ def cycles_of(form, N=2048):
     wanted = expected(form, *args)
     attempt = attempt_of(lambda: bevel.compile(kernel_of(form, N))(*args))
     np.testing.assert_array_equal(args[1], wanted)
-    return simulated(lowered(attempt), attempt).cycles
+    return simulated(as_launched(attempt), attempt).cycles
 
 
 FORMS = ["computes", "guarded", "halves", "rows", "gathered", "dynamic", "dynamic, two axes", "in place", "atomic"]

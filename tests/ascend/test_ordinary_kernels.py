@@ -5,7 +5,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from ascend_harness import attempt_of, instructions, lowered
+from ascend_harness import as_launched, attempt_of, instructions
 
 import bevel
 import bevel.language as T
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("ascend_target")
 
 
 def scalar_loops(call):
-    return [op.attrs["reason"] for op in lowered(attempt_of(call)).body.walk() if "reason" in op.attrs]
+    return [op.attrs["reason"] for op in as_launched(attempt_of(call)).body.walk() if "reason" in op.attrs]
 
 
 @bevel.jit
@@ -59,7 +59,7 @@ def summed_products(a, b, c, steps, rows, N: tl.constexpr):
 def test_a_total_of_products_stays_in_l0c(ascend_target):
     n = 256
     a, b, c = torch.randint(4, (128, 32)).half(), torch.randint(4, (32, n)).half(), torch.ones(100, n).half()
-    kernel = lowered(attempt_of(lambda: summed_products[(1,)](a, b, c, 2, 100, n)))
+    kernel = as_launched(attempt_of(lambda: summed_products[(1,)](a, b, c, 2, 100, n)))
     assert torch.equal(c.float(), a[:100].float() @ b.float())
     (fetch,) = instructions(kernel, "Fixpipe", "FixpipeCast", "FixpipeToUb")
     product = instructions(kernel, "Mmad")[-1]

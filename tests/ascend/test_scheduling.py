@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from ascend_harness import attempt_of, instructions, lowered, simulated
+from ascend_harness import as_launched, attempt_of, instructions, lowered, simulated
 from ascend_loops import LoopCase, at_random
 from harness import compiled, expect_reference_result
 from shrinking import for_each
@@ -146,7 +146,7 @@ def test_programs_overlap_inside_a_branch(ascend_target):
     x, out = torch.randn(2, 12, 4096)
     attempt = attempt_of(lambda: doubled_if_wanted[(13,)](x, out, 12, 4096))
     torch.testing.assert_close(out, x.exp())
-    assert simulated(lowered(attempt), attempt).busiest[1] > 0.85
+    assert simulated(as_launched(attempt), attempt).busiest[1] > 0.85
 
 
 @triton.jit
@@ -159,7 +159,7 @@ def five_loops(x, out, n):
 
 def test_flags_that_run_short_share_an_id_and_no_loop_drains_the_pipes():
     x, out = torch.randn(2, 5, 3, 1024)
-    kernel = lowered(attempt_of(lambda: five_loops[(1,)](x, out, 3, num_stages=4)))
+    kernel = as_launched(attempt_of(lambda: five_loops[(1,)](x, out, 3, num_stages=4)))
     assert torch.equal(out, x + torch.arange(5)[:, None, None] + 1)
     loops = [op for op in kernel.body.walk() if op.kind is ops.FOR and not op.body.holds(ops.FOR)]
     drains = [op for op in instructions(kernel, "PipeBarrier") if op.attrs["mode"] == ("ALL",)]
@@ -182,7 +182,7 @@ def test_a_loop_in_place_loads_ahead_of_its_stores_unless_its_tiles_overlap(asce
             wanted[start : start + 4096] *= 2
         attempt = attempt_of(lambda: scale_in_place[(1,)](x, 12, step, 4096))
         assert torch.equal(x, wanted)
-        shares.append(simulated(lowered(attempt), attempt).busiest[1])
+        shares.append(simulated(as_launched(attempt), attempt).busiest[1])
     assert shares[0] > 0.85 > 0.6 > shares[1]
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from ascend_harness import attempt_of, instructions, lowered, simulated
+from ascend_harness import as_launched, attempt_of, instructions, lowered, simulated
 from jobs import JOBS, Setting
 
 import bevel
@@ -27,7 +27,7 @@ def on_a_950(monkeypatch):
 
 def functions_of(call):
     """For each vector function, the names of its instructions. A mask's has its pattern."""
-    kernel = lowered(attempt_of(call))
+    kernel = as_launched(attempt_of(call))
     assert not [op for op in kernel.body.walk() if "reason" in op.attrs]
     return [
         [
@@ -114,7 +114,7 @@ def test_part_of_a_buffer_is_written_and_narrow_floats_are_reduced_in_registers(
 
 
 def test_sums_go_straight_from_l0c_to_ub():
-    kernel = lowered(attempt_of(JOBS["matmul_ragged"](TINY).launch))
+    kernel = as_launched(attempt_of(JOBS["matmul_ragged"](TINY).launch))
     assert instructions(kernel, "FixpipeToUb")
     assert not instructions(kernel, "Fixpipe", "LoadData")
     assert not kernel.body.holds(ops.SCRATCH)
@@ -136,7 +136,7 @@ def test_flags_that_do_not_fit_become_mutexes(name, monkeypatch):
 
 
 def test_the_last_ir_prints_and_parses_back():
-    text = to_text(lowered(attempt_of(JOBS["causal_attention"](TINY).launch)))
+    text = to_text(as_launched(attempt_of(JOBS["causal_attention"](TINY).launch)))
     assert to_text(parse(text)) == text
 
 
