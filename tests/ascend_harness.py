@@ -36,7 +36,7 @@ def attempt_of(call):
         return proceed()
 
     def lower_and_keep(kernel, steps, options):
-        return _latest.setdefault((kernel, options), lower(kernel, steps, options))
+        return _latest.setdefault((kernel, steps, options), lower(kernel, steps, options))
 
     _latest.clear()
     with pytest.MonkeyPatch.context() as patch:
@@ -60,7 +60,7 @@ def lowered(attempt, without=None):
 
 def as_launched(attempt):
     """As `lowered`, but with no second compile if the last `attempt_of` had to do one."""
-    return _latest.get((attempt.source.kernel, attempt.options)) or lowered(attempt)
+    return _latest.get((attempt.source.kernel, PIPELINES[attempt.target], attempt.options)) or lowered(attempt)
 
 
 def simulated(kernel, attempt, unit=None):
