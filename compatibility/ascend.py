@@ -97,6 +97,8 @@ def main() -> int:
     parser.add_argument("--seconds", type=int, default=600, help="the limit for each file")
     parser.add_argument("--outputs", type=Path, help="a folder for what each file prints")
     arguments, rows, troubles = parser.parse_args(), [], []
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"there is no suite {min(unknown)}")
     for suite in (suite for suite in arguments.suites if getattr(arguments, SUITES[suite][0])):
         project, target, jobs_in = SUITES[suite]
         found = list(jobs_in(getattr(arguments, project).resolve())) or sys.exit(f"that is no checkout of {project}")
