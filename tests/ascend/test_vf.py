@@ -547,6 +547,32 @@ def test_loads_and_stores_by_blocks():
     same(found, np.r_[x[[0, 1, 3, 4, 6, 7]], np.zeros((2, 8), float32), old[8:]])
 
 
+def test_without_post_update_only_a_store_by_blocks_adds_its_repeat_stride():
+    def body(src, dst):
+        blocks = {"data_copy_mode": pl.DataCopyMode.DATA_BLOCK_COPY, "block_stride": 1, "repeat_stride": 3}
+        vf.store_align(dst, vf.load_align(src, vf.create_mask(), **blocks), vf.create_mask(), **blocks)
+
+    x, old = data(float32, 0, 2), data(float32, 1, 2)
+    same(on_tiles(body, x, old), np.r_[old[:24], x[:64], old[88:]])
+
+
+def test_accesses_of_one_variable_to_one_address_are_in_order():
+    def body(src, dst):
+        every = vf.create_mask()
+        for k in pl.range(3):
+            total = vf.load_align(dst, 0)
+            x = vf.load_align(src, 64 * k)
+            total = vf.add(total, x, every)
+            vf.store_align(dst, total, every)
+        y = vf.load_align(dst, 64)
+        vf.store_align(dst, y, every, 128)
+        y = vf.full(7.0)
+        vf.store_align(dst, y, every, 64)
+
+    x, old = data(float32, 0, 3), data(float32, 1, 3)
+    same(on_tiles(body, x, old), np.r_[old[:64] + x.reshape(3, 64).sum(0), np.full(64, 7, float32), old[64:128]])
+
+
 @pytest.mark.parametrize(("stored", "reloaded", "step"), [("NORM", "NORM", 1), ("PACK", "US", 1), ("NORM", "DS", 2)])
 def test_masks_go_through_memory(stored, reloaded, step):
     def body(src, scratch, dst):

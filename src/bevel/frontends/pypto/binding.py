@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import inspect
 import sys
@@ -14,7 +15,7 @@ from bevel.frontends.pypto.dtypes import NUMBERS, DataType
 from bevel.frontends.pypto.structure import Struct
 from bevel.frontends.pypto.tensors import Declared, GlobalTensor
 from bevel.frontends.pypto.tracer.merging import Cells
-from bevel.frontends.pypto.tracer.scalars import Scalar
+from bevel.frontends.pypto.tracer.scalars import Scalar, as_run_time
 from bevel.frontends.pypto.tracer.tracing import unsupported
 from bevel.ir.nodes import Value
 from bevel.ir.types import F32, I1, I64, DType, pointer_to
@@ -51,6 +52,14 @@ def _placed(name: str, value: Any, declared: Declared) -> tuple[Placed, tuple[in
     return Placed(start, start, start + value.nbytes), shape
 
 
+def _copy_of(tiling: Any) -> Any:
+    """A kernel may change a field of its tiling."""
+    new = copy.copy(tiling)
+    for field in dataclasses.fields(tiling):
+        object.__setattr__(new, field.name, as_run_time(getattr(tiling, field.name)))
+    return new
+
+
 class Binding:
     """With `fixes_numbers`, only addresses are left to run time. Launches with one `key` share a kernel."""
 
@@ -85,7 +94,7 @@ class Binding:
             items = [self._number(f"{name}_{k}", x) for k, x in enumerate(value)]
             return lambda each: tuple(make(each) for make in items)
         if self.fixes_numbers or type(value) not in _SCALARS:
-            return self._fix(value)
+            return self._fix(as_run_time(value))
         self._pass(name, _SCALARS[type(value)], value)
         return lambda each: Scalar(next(each))
 
@@ -101,7 +110,7 @@ class Binding:
             return self._fix(value)
         if self.fixes_numbers:
             self._fix(value)
-            return lambda each: dataclasses.replace(value)  # a kernel may change a field of its tiling
+            return lambda each: _copy_of(value)
         fields = {x.name: self._number(f"{name}_{x.name}", getattr(value, x.name)) for x in dataclasses.fields(value)}
         return lambda each: Struct(tuple(fields), Cells.new(**{key: make(each) for key, make in fields.items()}), True)
 
@@ -114,6 +123,7 @@ class Binding:
             listed = ", ".join(map(str, declared.shape or ()))
             raise refusal(f"`{name}` is declared with the shape [{listed}], but it has {list(shape)}")
         self._pass(name, pointer_to(declared.dtype.in_ir), placed)
+        self.fixed.append(len(shape))
         is_fixed = [isinstance(n, int) or n == "STATIC" for n in wanted]
         extents = [self._fix(x) if is_fixed[k] else self._number(f"{name}_dim{k}", x) for k, x in enumerate(shape)]
         return lambda each: GlobalTensor.of(next(each), declared.dtype, [make(each) for make in extents])

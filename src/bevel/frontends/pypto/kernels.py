@@ -19,9 +19,11 @@ from bevel.frontends.pypto.binding import Binding
 from bevel.frontends.pypto.structure import NeedsCube
 from bevel.frontends.pypto.system import FIRST_STATE
 from bevel.frontends.pypto.tracer.expressions import Evaluator
+from bevel.frontends.pypto.tracer.outside import Outside
 from bevel.frontends.pypto.tracer.statements import Function, traceable
 from bevel.frontends.pypto.tracer.tracing import NOT_A_CONSTANT, TRACE, Trace, fault, unsupported
 from bevel.frontends.pypto.vf.functions import VectorFunction
+from bevel.frontends.pypto.vf.ordering import with_implied_barriers
 from bevel.ir import nodes
 from bevel.ir.builder import BoundedBuilder
 from bevel.ir.nodes import Region, Value
@@ -49,11 +51,11 @@ _NOTES = {  # on the simulator's faults, which speak of Ascend C
 
 class _Compiled(NamedTuple):
     launcher: launch.Launcher
-    outer_names: Sequence[tuple[Callable[[], object], object]]
+    traced_with: Sequence[Outside]
 
     @property
     def is_current(self) -> bool:
-        return all(fetch() is seen for fetch, seen in self.outer_names)
+        return all(x.is_unchanged for x in self.traced_with)
 
 
 class Kernel:
@@ -139,10 +141,10 @@ class Kernel:
             body = b.region(params, lambda *_: on("vector", False))
         except NeedsCube:
             body = b.region(params, on_both)
-        kernel = nodes.Kernel(self.name, without_dead_code(body), attrs, loc=self.loc)
+        kernel = with_implied_barriers(nodes.Kernel(self.name, without_dead_code(body), attrs, loc=self.loc))
         verify(kernel := kernel.with_attrs(written=written_positions(kernel)))
         source = Source(to_text(kernel, True), lambda: kernel, target=A950.name)
-        return _Compiled(launch.Launcher(source, binding.names), [x for y in traces for x in y.outer_names.values()])
+        return _Compiled(launch.Launcher(source, binding.names), [x.outside for x in traces])
 
 
 def _run(trace: Trace, action: Callable[[], object]) -> None:

@@ -14,11 +14,11 @@ from bevel.frontends.pypto.tiles import tile_type
 from bevel.frontends.pypto.tracer import scalars
 from bevel.frontends.pypto.tracer.expressions import BUILTINS
 from bevel.frontends.pypto.tracer.merging import Cells, Traced, item_at, selected
-from bevel.frontends.pypto.tracer.scalars import Int, Real, Scalar, converted, expect, scalar
+from bevel.frontends.pypto.tracer.scalars import Int, Known, Real, Scalar, as_run_time, converted, expect, scalar
 from bevel.frontends.pypto.tracer.statements import Range, Section
 from bevel.frontends.pypto.tracer.tracing import NOT_A_CONSTANT, Trace, fault
 from bevel.ir import ops
-from bevel.ir.types import F32, I64
+from bevel.ir.types import F32, I1, I64
 from bevel.targets.ascend.ops import SUB_BLOCK
 from bevel.targets.ascend.scripting.arguments import Form, overloaded, refusal
 
@@ -74,7 +74,7 @@ class Struct(Traced):
 
 
 def _set_field(self: Struct, name: str, value: Any) -> None:
-    self._cells[self._field(name)] = _frozen(value)
+    self._cells[self._field(name)] = as_run_time(_frozen(value))
 
 
 setattr(Struct, "__setattr__", _set_field)  # noqa: B010  # a frozen dataclass may not declare it
@@ -93,15 +93,19 @@ class _ArrayField(tuple[Any, ...]):
     def __setitem__(self, index: Any, value: Any) -> None:
         cells, name = self.place
         item_at(self, index, "an array")
-        cells[name] = tuple(selected(index == k, value, old) for k, old in enumerate(cells[name]))
+        cells[name] = tuple(selected(index == k, as_run_time(value), old) for k, old in enumerate(cells[name]))
 
 
 def _frozen(value: Any) -> Any:
     return tuple(value) if isinstance(value, list | _ArrayField) else value
 
 
-def struct(*name: str, **fields: Any) -> Struct:
+def make_tuple(*name: str, **fields: Any) -> Struct:
     return Struct(tuple(fields), Cells.new(**{key: _frozen(x) for key, x in fields.items()}))
+
+
+def struct(*name: str, **fields: Any) -> Struct:
+    return make_tuple(**{key: as_run_time(x) for key, x in fields.items()})
 
 
 def struct_array(size: int, /, *name: str, **fields: Any) -> tuple[Struct, ...]:
@@ -126,7 +130,7 @@ def get_subblock_num(trace: Trace) -> int:
 
 
 def get_subblock_idx(trace: Trace) -> Any:
-    return converted(scalar(trace.b(SUB_BLOCK)), I64) if get_subblock_num(trace) > 1 else 0
+    return converted(scalar(trace.b(SUB_BLOCK)), I64) if get_subblock_num(trace) > 1 else Known(0)
 
 
 def get_block_idx(trace: Trace) -> Any:
@@ -153,6 +157,8 @@ class _Conversion(type):
         return cls.convert(args[0]) if args and isinstance(args[0], Scalar) else cls.builtin(*args)
 
     def __instancecheck__(cls, instance: object) -> bool:
+        if isinstance(instance, Scalar):
+            instance = 0.0 if scalars.is_float(instance) else False if instance.value.dtype is I1 else 0
         return isinstance(instance, cls.builtin)
 
 
@@ -175,4 +181,4 @@ CALLS = in_kernel(
 )
 _ANYWHERE: dict[str, Any] = {"range": range_, "min": min_, "max": max_, "const": const, "TileType": tile_type}
 CALLS |= {name: overloaded(f"pl.{name}", Form.of(x, 0), doc=x.__doc__) for name, x in _ANYWHERE.items()}
-CALLS |= {"struct": struct, "make_tuple": struct, "struct_array": struct_array, "constexpr": constexpr}
+CALLS |= {"struct": struct, "make_tuple": make_tuple, "struct_array": struct_array, "constexpr": constexpr}

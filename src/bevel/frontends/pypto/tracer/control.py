@@ -3,28 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bevel.frontends.pypto.tracer.merging import UNDEFINED, filled, hole_for, holes, joined, parts
-from bevel.frontends.pypto.tracer.scalars import Scalar, is_number, scalar
+from bevel.frontends.pypto.tracer.merging import (
+    UNDEFINED,
+    Cells,
+    Traced,
+    filled,
+    hole_for,
+    holes,
+    joined,
+    parts,
+    with_cells,
+)
+from bevel.frontends.pypto.tracer.scalars import Scalar, choose, is_number, scalar
 from bevel.frontends.pypto.tracer.tracing import Key, State, Trace
 from bevel.ir import ops
-from bevel.ir.nodes import Region, Value
+from bevel.ir.nodes import Const, Region, Value
 from bevel.ir.types import Type
 
 Action = Callable[[], object]
 
 
 @contextlib.contextmanager
-def _nested(trace: Trace, is_probing: bool = False) -> Iterator[None]:
-    was_probing = trace.is_probing
-    trace.depth, trace.is_probing = trace.depth + 1, was_probing or is_probing
+def nested(trace: Trace, is_probing: bool = False) -> Iterator[None]:
+    was_probing, fresh = trace.is_probing, trace.fresh
+    trace.depth, trace.is_probing, trace.fresh = trace.depth + 1, was_probing or is_probing, {}
     try:
         yield
     finally:
-        trace.depth, trace.is_probing = trace.depth - 1, was_probing
+        trace.depth, trace.is_probing, trace.fresh = trace.depth - 1, was_probing, fresh
 
 
 def held(state: State, key: Key) -> Any:
@@ -40,12 +53,19 @@ def _parts(forms: State, state: State) -> list[Value]:
     return [part for key, form in forms.items() for part in parts(form, held(state, key))]
 
 
+def give_name(x: object, name: str) -> None:
+    """A number or a register keeps the first name that it is given."""
+    value = x.value if isinstance(x, Scalar) else vars(x).get("value") if isinstance(x, Traced) else None
+    if isinstance(value, Value) and not isinstance(value, Const):
+        value.name = value.name or name
+
+
 def _filled(forms: State, values: Sequence[Value]) -> State:
     each = iter(values)
     state = {key: filled(form, each) for key, form in forms.items()}
     for (_, name), x in state.items():
-        if isinstance(x, Scalar) and isinstance(name, str) and name.isidentifier():
-            x.value.name = x.value.name or name
+        if isinstance(name, str) and name.isidentifier():
+            give_name(x, name)
     return state
 
 
@@ -65,7 +85,7 @@ def branch(trace: Trace, condition: object, then: Action, otherwise: Action = la
         action()
         ends.append(trace.state)
 
-    with _nested(trace):
+    with nested(trace):
         regions = [trace.b.region([], lambda action=action: arm(action)) for action in (then, otherwise)]
     trace.at(loc)
     keys = dict.fromkeys(key for end in ends for key in _changed(before, end))
@@ -79,6 +99,9 @@ class Loop:
     """A `for` has `bounds`, and its body takes the counter. A `while` goes on while the state's `condition` holds.
 
     What the body changes is found by tracing it. The first trace only probes, and in it inner loops are traced once.
+
+    An object that the body makes has the same cells in each iteration. So one that outlasts its iteration is copied to
+    a *home*: cells of the name that holds it, with the number `-1 - k` for item `k` of `Trace.homes`.
     """
 
     trace: Trace
@@ -92,14 +115,14 @@ class Loop:
         trace = self.trace
         self.before, self.serial, self.loc = trace.state, trace.serial, trace.loc
         unknown = {key: hole_for(self.before[key]) for key in self.assigned if is_number(self.before.get(key))}
-        with _nested(trace, is_probing=True):
+        with nested(trace, is_probing=True):
             forms = self._widen({self.condition: hole_for(True)} if self.condition else {}, *self._run(unknown)[1:])
         if trace.is_probing:
             made = (trace.b(ops.OPAQUE, text="probe", dtype=x.dtype, shape=x.shape) for x in _types(forms))
             trace.state = self.before | _filled(forms, [*made])
             return
         while True:
-            with _nested(trace):
+            with nested(trace):
                 region, head, end = self._run(forms)
             wider = self._widen(forms, head, end)
             if all(forms.get(key, UNDEFINED) is form for key, form in wider.items()):
@@ -114,10 +137,39 @@ class Loop:
             head.update(_filled(forms, params[len(counters) :]))
             trace.state, trace.serial = dict(head), self.serial
             self.body(*map(scalar, params[: len(counters)]))
+            self._move_to_homes(head)
 
         region = trace.b.region([*counters, *_types(forms)], iteration, is_loop=True)
         trace.at(self.loc)
         return region, head, trace.state
+
+    def _is_local(self, number: int) -> bool:
+        """Whether the next iteration may use these cells for another object."""
+        if number >= 0:
+            return number > self.serial
+        return self.trace.homes[-1 - number][:2] >= (self.serial, self.trace.depth)
+
+    def _move_to_homes(self, head: State) -> None:
+        trace, changes, moved = self.trace, State(), dict[Cells, Cells]()
+
+        def move(key: Key, positions: Iterator[int], cells: Cells) -> Cells:
+            local, place = frozenset(filter(self._is_local, cells.candidates)), (key, next(positions))
+            if not local or cells in moved:
+                return moved.get(cells, cells)
+            if (entry := (self.serial, trace.depth, place)) not in trace.homes:
+                trace.homes.append(entry)
+            home, others = -1 - trace.homes.index(entry), cells.candidates - local
+            is_other = functools.reduce(operator.or_, (cells.number == k for k in sorted(others)), False)
+            moved[cells] = Cells(choose(is_other, cells.number, home), others | {home})
+            source = Cells(cells.number if len(local) > 1 else min(local), local)
+            for name in [name for number, name in trace.state if number == min(local)]:
+                changes[home, name] = with_cells(source.held(name), functools.partial(move, key, positions))
+            return moved[cells]
+
+        for key in _changed(head, trace.state):
+            if not self._is_local(key[0]) and (key in self.before or self.outlives(key)):
+                changes[key] = with_cells(trace.state[key], functools.partial(move, key, itertools.count()))
+        trace.state.update(changes)
 
     def _widen(self, forms: State, head: State, end: State) -> State:
         keys = (key for key in _changed(head, end) if key in self.before or self.outlives(key))

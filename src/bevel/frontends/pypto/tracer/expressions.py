@@ -1,27 +1,42 @@
-"""Evaluates a kernel's expressions. Operators are Python's, but for those that choose what else is evaluated."""
+"""Evaluates a kernel's expressions. Operators are Python's, but for division and those that short-circuit."""
 
 from __future__ import annotations
 
 import ast
 import builtins
 import functools
+import inspect
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import CellType, FunctionType, MethodType
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, MutableSet, Sequence
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
 
 from bevel.errors import Location
 from bevel.frontends.pypto.tracer import control
 from bevel.frontends.pypto.tracer.merging import UNDEFINED, Lost, item_at
-from bevel.frontends.pypto.tracer.scalars import Scalar, negation, truth
+from bevel.frontends.pypto.tracer.scalars import (
+    Known,
+    Scalar,
+    as_run_time,
+    is_float,
+    is_number,
+    negation,
+    truncated,
+    truth,
+)
 from bevel.frontends.pypto.tracer.sources import Definition
 from bevel.frontends.pypto.tracer.tracing import NOT_A_CONSTANT, Trace, fault
+from bevel.ir.types import I1
 
 # What a kernel sees in the place of some of Python's built-in names, and beside them.
 BUILTINS: dict[str, Any] = {}
 _SPELLINGS = {"Mult": "mul", "Div": "truediv", "BitAnd": "and_", "BitOr": "or_", "BitXor": "xor", "MatMult": "matmul"}
-_SPELLINGS |= {"USub": "neg", "UAdd": "pos", "NotEq": "ne", "LtE": "le", "GtE": "ge", "Is": "is_", "IsNot": "is_not"}
-_MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "add", "update", "setdefault", "sort", "reverse"}
+_SPELLINGS |= {"USub": "neg", "UAdd": "pos", "NotEq": "ne", "LtE": "le", "GtE": "ge"}
+CONTAINERS = (MutableSequence, MutableMapping, MutableSet, np.ndarray)
+_READERS = {"get", "keys", "values", "items", "index", "count", "copy", "item", "tolist", "sum", "min", "max"}
+T = TypeVar("T")
 _VALUE = "<value>"
 
 
@@ -31,11 +46,42 @@ def _is_in(x: Any, items: Any) -> Any:
     return x in items
 
 
-def operator_for(node: ast.AST) -> Callable[..., Any]:
-    special: dict[str, Any] = {"Not": negation, "In": _is_in, "NotIn": lambda x, items: negation(_is_in(x, items))}
+def _is(x: Any, y: Any) -> Any:
+    is_flag = all(isinstance(z, bool) or (isinstance(z, Scalar) and z.value.dtype is I1) for z in (x, y))
+    return x == y if is_flag else x is y
+
+
+def _is_run_time(*operands: Any) -> bool:
+    return any(isinstance(x, Scalar | Known) for x in operands)
+
+
+def _divided(x: Any, y: Any, gives_rest: bool) -> Any:
+    """PyPTO folds constants as Python does, and leaves the rest to C."""
+    if _is_run_time(x, y) and all(is_number(z) and not is_float(z) for z in (x, y)):
+        return truncated(x, y, gives_rest)
+    return x % y if gives_rest else x // y
+
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "Not": negation,
+    "In": _is_in,
+    "NotIn": lambda x, items: negation(_is_in(x, items)),
+    "Is": _is,
+    "IsNot": lambda x, y: negation(_is(x, y)),
+    "FloorDiv": functools.partial(_divided, gives_rest=False),
+    "Mod": functools.partial(_divided, gives_rest=True),
+}
+
+
+def operate(node: ast.AST, *operands: Any, in_place: bool = False) -> Any:
     name = type(node).__name__
-    function: Callable[..., Any] = special.get(name) or getattr(operator, _SPELLINGS.get(name, name.lower()))
-    return function
+    spelling = _SPELLINGS.get(name, name.lower())
+    function = _OPERATORS.get(name) or getattr(operator, f"i{spelling.rstrip('_')}" if in_place else spelling)
+    return _derived(function(*operands), operands)
+
+
+def _derived(result: Any, operands: Sequence[Any]) -> Any:
+    return as_run_time(result) if type(result) is int and _is_run_time(*operands) else result
 
 
 class Scope:
@@ -59,6 +105,7 @@ class Evaluator:
     def __init__(self, trace: Trace, definition: Definition, scope: Scope) -> None:
         self.trace, self.definition, self.scope, self.caller = trace, definition, scope, trace.loc
         self.number, self.is_captured = trace.number(), False
+        self.carried = frozenset[str]()  # the names that its open run-time loops assign to
 
     def move_to(self, node: ast.expr | ast.stmt) -> None:
         self.trace.at(Location.at_byte(self.scope.file, node.lineno, node.col_offset + 1, self.caller))
@@ -69,10 +116,15 @@ class Evaluator:
     def bind(self, name: str, value: Any) -> None:
         self.trace.state[self.number, name] = value
 
-    def forbid_effect(self, what: str) -> None:
-        if self.trace.depth:
-            hint = "keep what changes in a name, or in a `pl.struct`"
-            raise fault(NOT_A_CONSTANT, f"{what} cannot be changed in a run-time loop or branch", hint)
+    def made(self, value: T) -> T:
+        self.trace.fresh[id(value)] = value
+        return value
+
+    def about_to_change(self, value: object) -> None:
+        """An object of Python's changes once for each time that the code is traced, not for each time that it runs."""
+        if self.trace.depth and id(value) not in self.trace.fresh:
+            message = f"this {type(value).__name__} cannot be changed in a run-time loop or branch"
+            raise fault(NOT_A_CONSTANT, message, "keep what changes in a name, or in a `pl.struct`")
 
     def assign(self, target: ast.expr, value: Any) -> None:
         raise NotImplementedError
@@ -83,7 +135,9 @@ class Evaluator:
     def evaluate(self, node: ast.expr) -> Any:
         if (handler := getattr(self, f"of_{type(node).__name__}", None)) is None:
             raise fault("unsupported-syntax", "a kernel cannot hold this expression", "move it out of the kernel")
-        return handler(node)
+        if isinstance(value := handler(node), Iterator):
+            self.about_to_change(value)
+        return value
 
     def each(self, nodes: Sequence[ast.expr]) -> list[Any]:
         return [
@@ -97,12 +151,12 @@ class Evaluator:
         name, frame, trace = node.id, self, self.trace
         while (found := frame.get(name)) is UNDEFINED and frame.scope.outer:
             frame = frame.scope.outer
+        if found is UNDEFINED and name in self.carried:
+            message = f"`{name}` has no value in the first iteration of a run-time loop"
+            raise fault(NOT_A_CONSTANT, message, "give it one before the loop")
         if found is UNDEFINED and (found := trace.constants.get(name, UNDEFINED)) is UNDEFINED:
-            found = (scope := frame.scope).fetch(name)
-            trace.outer_names[id(scope.cells.get(name, scope.globals)), name] = (
-                functools.partial(scope.fetch, name),
-                found,
-            )
+            key = id(frame.scope.cells.get(name, frame.scope.globals)), name
+            found = trace.outside.read(key, functools.partial(frame.scope.fetch, name))
         if found is UNDEFINED and (found := BUILTINS.get(name) or getattr(builtins, name, UNDEFINED)) is UNDEFINED:
             raise NameError(f"name {name!r} is not defined")
         if isinstance(found, Lost):
@@ -112,13 +166,16 @@ class Evaluator:
     def of_Attribute(self, node: ast.Attribute) -> Any:
         owner = self.evaluate(node.value)
         self.move_to(node)
-        if isinstance(owner, list | dict | set) and node.attr in _MUTATORS:
-            self.forbid_effect(f"a {type(owner).__name__}")
+        if isinstance(owner, ModuleType):
+            self.trace.outside.read((id(owner), node.attr), functools.partial(vars(owner).get, node.attr))
         return getattr(owner, node.attr)
 
     def of_Subscript(self, node: ast.Subscript) -> Any:
         owner, key = self.evaluate(node.value), self.evaluate(node.slice)
         self.move_to(node)
+        return _derived(self.item(owner, key), [key])
+
+    def item(self, owner: Any, key: Any) -> Any:
         if isinstance(owner, tuple | list) and owner and isinstance(key, int | Scalar):
             return item_at(owner, key + len(owner) if isinstance(key, int) and -len(owner) <= key < 0 else key)
         return owner[key]
@@ -130,16 +187,16 @@ class Evaluator:
         return tuple(self.each(node.elts))
 
     def of_List(self, node: ast.List) -> Any:
-        return self.each(node.elts)
+        return self.made(self.each(node.elts))
 
     def of_Set(self, node: ast.Set) -> Any:
-        return set(self.each(node.elts))
+        return self.made(set(self.each(node.elts)))
 
     def of_Dict(self, node: ast.Dict) -> Any:
         found = dict[Any, Any]()
         for key, value in zip(node.keys, node.values):
             found.update({self.evaluate(key): self.evaluate(value)} if key else self.evaluate(value))
-        return found
+        return self.made(found)
 
     def of_JoinedStr(self, node: ast.JoinedStr) -> Any:
         return "".join(self.each(node.values))
@@ -154,14 +211,14 @@ class Evaluator:
         return value
 
     def of_UnaryOp(self, node: ast.UnaryOp) -> Any:
-        return operator_for(node.op)(self.evaluate(node.operand))
+        return operate(node.op, self.evaluate(node.operand))
 
     def of_BinOp(self, node: ast.BinOp) -> Any:
-        return operator_for(node.op)(self.evaluate(node.left), self.evaluate(node.right))
+        return operate(node.op, self.evaluate(node.left), self.evaluate(node.right))
 
     def of_Compare(self, node: ast.Compare) -> Any:
         sides = self.each([node.left, *node.comparators])
-        return functools.reduce(operator.and_, (operator_for(op)(x, y) for op, x, y in zip(node.ops, sides, sides[1:])))
+        return functools.reduce(operator.and_, (operate(op, x, y) for op, x, y in zip(node.ops, sides, sides[1:])))
 
     def either(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         arms = [lambda arm=arm: self.bind(_VALUE, arm()) for arm in (then, otherwise)]
@@ -182,15 +239,22 @@ class Evaluator:
         arms = lambda: self.of_BoolOp(node, position + 1), lambda: first
         return self.either(first, *(arms if isinstance(node.op, ast.And) else arms[::-1]))
 
-    def of_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
+    def of_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp) -> Any:
+        element = ast.Tuple([node.key, node.value], ast.Load()) if isinstance(node, ast.DictComp) else node.elt
         hidden = {x.id: self.get(x.id) for y in node.generators for x in ast.walk(y.target) if isinstance(x, ast.Name)}
-        items = [self.evaluate(node.elt) for _ in self._combinations(node.generators)]
+        items = [self.evaluate(element) for _ in self._combinations(node.generators)]
         for name, value in hidden.items():
             self.trace.state.pop((self.number, name), None) if value is UNDEFINED else self.bind(name, value)
-        return items
+        return self.made(items)
+
+    def of_SetComp(self, node: ast.SetComp) -> Any:
+        return self.made(set(self.of_ListComp(node)))
+
+    def of_DictComp(self, node: ast.DictComp) -> Any:
+        return self.made(dict(self.of_ListComp(node)))
 
     def of_GeneratorExp(self, node: ast.GeneratorExp) -> Any:
-        return iter(self.of_ListComp(node))
+        return self.made(iter(self.of_ListComp(node)))
 
     def _combinations(self, clauses: Sequence[ast.comprehension]) -> Iterator[None]:
         for item in self.evaluate(clauses[0].iter):
@@ -209,7 +273,19 @@ class Evaluator:
         for keyword in node.keywords:
             named.update({keyword.arg: self.evaluate(keyword.value)} if keyword.arg else self.evaluate(keyword.value))
         self.move_to(node)
+        while type(function) is functools.partial:
+            function, args, named = function.func, [*function.args, *args], function.keywords | named
+        if isinstance(method := type(function).__call__, FunctionType) and self.traced(method) is not method:
+            function = MethodType(method, function)
+        owner = args[0] if function is setattr and args else getattr(function, "__self__", None)
+        if (isinstance(owner, CONTAINERS) and function.__name__ not in _READERS) or function is setattr:
+            self.about_to_change(owner)
         if isinstance(function, MethodType) and isinstance(function.__func__, FunctionType):
-            args, function = [function.__self__, *args], function.__func__
+            args, function = [owner, *args], function.__func__
         self.trace.destination = destination and self.get(destination, None)
-        return self.traced(function)(*args, **named)
+        if (traced := self.traced(function)) is not function:
+            return traced(*args, **named)
+        self.trace.outside.call(function)
+        result = function(*args, **named)
+        is_new = isinstance(function, type) or inspect.isgeneratorfunction(function) or function is iter
+        return self.made(result) if is_new else _derived(result, args)

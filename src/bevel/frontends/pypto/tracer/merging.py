@@ -9,11 +9,11 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bevel.frontends.pypto.tracer.scalars import Scalar, dtype_of, expect, is_number, scalar, value_of, widest
+from bevel.frontends.pypto.tracer.scalars import Known, Scalar, dtype_of, expect, is_number, scalar, value_of, widest
 from bevel.frontends.pypto.tracer.tracing import NOT_A_CONSTANT, current, fault
 from bevel.ir import ops
 from bevel.ir.nodes import Value, const
@@ -75,6 +75,8 @@ def _is_the_same(x: Any, y: Any) -> bool:
     values = [z.value if isinstance(z, Scalar) else z for z in (x, y)]
     if any(isinstance(z, Value) for z in values):
         return values[0] is values[1] and current().b.can_use(values[0])
+    if Known in (type(x), type(y)):
+        return {type(x), type(y)} <= {Known, int} and x == y
     return x is y or (type(x) is type(y) and (repr(x) == repr(y) if is_number(x) else (x == y) is True))
 
 
@@ -180,10 +182,13 @@ class Cells(Traced):
             return [(self.number, True)]
         return [(k, self.number == k) for k in sorted(self.candidates)]
 
-    def __getitem__(self, name: str) -> Any:
+    def held(self, name: Hashable) -> Any:
         state = current().state
         *others, (last, _) = ((_given(test, state[k, name]), test) for k, test in self._tests())
-        if isinstance(found := functools.reduce(lambda rest, x: selected(x[1], x[0], rest), others, last), Lost):
+        return functools.reduce(lambda rest, x: selected(x[1], x[0], rest), others, last)
+
+    def __getitem__(self, name: str) -> Any:
+        if isinstance(found := self.held(name), Lost):
             raise fault(NOT_A_CONSTANT, f"the field `{name}` cannot be read here: {found.reason}")
         return found
 
@@ -191,6 +196,14 @@ class Cells(Traced):
         state = current().state
         for k, test in self._tests():
             state[k, name] = selected(test, value, state.get((k, name), value))
+
+
+def with_cells(x: Any, change: Callable[[Cells], Cells]) -> Any:
+    if isinstance(x, Cells):
+        return change(x)
+    fields = _fields(x) or ()
+    changed = [with_cells(field, change) for field in fields]
+    return x if all(new is old for new, old in zip(changed, fields)) else _rebuilt(x, changed)
 
 
 def _given(test: Any, x: Any) -> Any:

@@ -1,4 +1,8 @@
-"""Numbers that are known only at run time. They follow Python's arithmetic, in 64-bit integers and float32."""
+"""Numbers that are known only at run time. They are 64-bit integers and float32.
+
+Their operators follow Python's, which is what the language's own functions expect. A kernel's `//` and `%` go through
+`truncated` instead.
+"""
 
 from __future__ import annotations
 
@@ -59,6 +63,12 @@ def _apply(kind: OpDef, x: Any, y: Any, least: DType | None = None) -> Any:
     return scalar(current().b(kind, value_of(x, dtype), value_of(y, dtype)))
 
 
+def truncated(x: Any, y: Any, gives_rest: bool) -> Any:
+    """C's `/` or `%`, on integers."""
+    expect(y != 0, "division-by-zero", "this divides by zero")
+    return _apply(ops.REM if gives_rest else ops.DIV, x, y, I64)
+
+
 def _floor_divide(x: Any, y: Any) -> Any:
     if not (is_number(x) and is_number(y)):
         return NotImplemented
@@ -95,6 +105,16 @@ def _operators(kind: OpDef, least: DType | None = None) -> tuple[Callable[..., A
     return _both_ways(functools.partial(_apply, kind, least=least))
 
 
+class Known(int):
+    """An integer that PyPTO has only at run time, though this trace knows its value. So it divides as in C."""
+
+
+def as_run_time(x: Any) -> Any:
+    if type(x) in (list, tuple):
+        return type(x)(map(as_run_time, x))
+    return Known(x) if type(x) is int else x
+
+
 class Scalar:
     __slots__ = ("value",)
     __array_ufunc__ = None  # so that NumPy's scalars leave their operators to these
@@ -105,11 +125,11 @@ class Scalar:
     def __repr__(self) -> str:
         return f"<{self.value.name or 'a run-time number'}>"
 
-    def __index__(self) -> NoReturn:
+    def __index__(self, *_: object) -> NoReturn:
         name = f"`{self.value.name}`" if self.value.name else "this number"
         raise fault(NOT_A_CONSTANT, f"{name} is known only at run time, but a constant is needed here")
 
-    __bool__ = __int__ = __float__ = __hash__ = __index__
+    __bool__ = __int__ = __float__ = __hash__ = __round__ = __rpow__ = __divmod__ = __rdivmod__ = __index__
 
     def __neg__(self) -> Any:
         return scalar(current().b(ops.NEG, self.value)) if is_float(self) else 0 - self
@@ -124,7 +144,9 @@ class Scalar:
         return -1 - self
 
     def __pow__(self, exponent: int) -> Any:
-        return functools.reduce(lambda total, _: total * self, range(exponent), 1) if exponent >= 0 else NotImplemented
+        if not isinstance(exponent, int) or exponent < 0:
+            self.__index__()
+        return functools.reduce(lambda total, _: total * self, range(exponent), 1)
 
     def __eq__(self, other: object) -> Any:
         return _apply(ops.EQ, self, other)

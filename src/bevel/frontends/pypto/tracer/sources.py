@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from types import CodeType, FunctionType
 
 Definition = ast.FunctionDef | ast.Lambda
-_LIBRARIES = sys.stdlib_module_names | {"bevel", "numpy", "torch", "ml_dtypes"}
+LIBRARIES = sys.stdlib_module_names | {"bevel", "numpy", "torch", "ml_dtypes"}
 
 
 @functools.lru_cache(16)
@@ -29,9 +29,7 @@ def _holds(node: ast.Lambda, code: CodeType) -> bool:
 def definition_of(function: FunctionType) -> Definition | None:
     """None for a library's function or a generator, which are simply called, or if there is no source."""
     code = function.__code__
-    if function.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES or inspect.isgeneratorfunction(
-        function
-    ):
+    if function.__globals__.get("__name__", "").partition(".")[0] in LIBRARIES or inspect.isgeneratorfunction(function):
         return None
     found = [
         node
@@ -57,6 +55,21 @@ def named_outside(function: ast.AST, node: ast.AST) -> frozenset[str]:
 @functools.lru_cache(1024)
 def may_return(loop: ast.AST) -> bool:
     return any(isinstance(x, ast.Return) for x in ast.walk(loop))
+
+
+def may_end_without_return(body: Sequence[ast.stmt]) -> bool:
+    match body[-1] if body else None:
+        case ast.Return() | ast.Raise():
+            return False
+        case ast.If(body=then, orelse=otherwise):
+            return may_end_without_return(then) or may_end_without_return(otherwise)
+        case ast.With(body=inner):
+            return may_end_without_return(inner)
+        case ast.While(test=ast.Constant(value=forever), body=inner) if forever:
+            return _breaks(inner)
+        case ast.For(body=inner, orelse=otherwise) | ast.While(body=inner, orelse=otherwise):
+            return _breaks(inner) or may_end_without_return(otherwise)
+    return True
 
 
 def _breaks(nodes: Sequence[ast.AST]) -> bool:

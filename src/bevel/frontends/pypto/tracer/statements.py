@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -18,9 +19,19 @@ from typing import Any
 
 from bevel.errors import BevelError
 from bevel.frontends.pypto.tracer import control, sources
-from bevel.frontends.pypto.tracer.expressions import Evaluator, Scope, operator_for
+from bevel.frontends.pypto.tracer.expressions import CONTAINERS, Evaluator, Scope, operate
 from bevel.frontends.pypto.tracer.merging import Lost, Traced
-from bevel.frontends.pypto.tracer.scalars import Scalar, choose, converted, expect, maximum, truth, value_of
+from bevel.frontends.pypto.tracer.scalars import (
+    Known,
+    Scalar,
+    as_run_time,
+    choose,
+    converted,
+    expect,
+    maximum,
+    truth,
+    value_of,
+)
 from bevel.frontends.pypto.tracer.sources import Definition
 from bevel.frontends.pypto.tracer.tracing import NOT_A_CONSTANT, Key, current, fault
 from bevel.ir import limits
@@ -39,7 +50,7 @@ class Range:
     step: Any
 
     def __iter__(self) -> Iterator[int]:
-        return iter(range(self.start, self.stop, self.step))
+        return map(Known, range(self.start, self.stop, self.step))
 
     def __len__(self) -> int:
         return len(range(self.start, self.stop, self.step))
@@ -101,6 +112,8 @@ class Function:
         trace.calls += 1
         if isinstance(body := self.definition.body, list):
             frame.block(body)
+            if frame.get(_RESULT, None) is not None and sources.may_end_without_return(body):
+                frame.unless_jumped(lambda: frame.bind(_RESULT, None))
         else:
             frame.bind(_RESULT, frame.evaluate(body))
         trace.calls -= 1
@@ -149,24 +162,10 @@ class Frame(Evaluator):
 
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
-            made = (
-                value.value
-                if isinstance(value, Scalar)
-                else vars(value).get("value")
-                if isinstance(value, Traced)
-                else None
-            )
-            if isinstance(made, Value) and made.op:
-                made.name = made.name or target.id
+            control.give_name(value, target.id)
             self.bind(target.id, value)
-        elif isinstance(target, ast.Subscript):
-            if isinstance(owner := self.evaluate(target.value), list | dict):
-                self.forbid_effect(f"a {type(owner).__name__}")
-            owner[self.evaluate(target.slice)] = value
-        elif isinstance(target, ast.Attribute):
-            if not isinstance(owner := self.evaluate(target.value), Traced):
-                self.forbid_effect(f"a {type(owner).__name__}")
-            setattr(owner, target.attr, value)
+        elif isinstance(target, ast.Subscript | ast.Attribute):
+            self.place(target)[1](value)
         elif isinstance(target, ast.Tuple | ast.List):
             items, names = list(value), target.elts
             star = next((k for k, x in enumerate(names) if isinstance(x, ast.Starred)), None)
@@ -174,6 +173,15 @@ class Frame(Evaluator):
                 items[star : star + spare] = [items[star : star + spare]]
             for name, item in zip(names, items, strict=True):
                 self.assign(name.value if isinstance(name, ast.Starred) else name, item)
+
+    def place(self, target: ast.Subscript | ast.Attribute) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+        """How to read it and how to write it. Its own parts are evaluated once."""
+        if not isinstance(owner := self.evaluate(target.value), Traced | tuple):
+            self.about_to_change(owner)
+        if isinstance(target, ast.Attribute):
+            return functools.partial(getattr, owner, target.attr), functools.partial(setattr, owner, target.attr)
+        key = self.evaluate(target.slice)
+        return functools.partial(self.item, owner, key), functools.partial(operator.setitem, owner, key)
 
     def on_Pass(self, node: ast.Pass) -> None:
         return None
@@ -191,7 +199,12 @@ class Frame(Evaluator):
             self.assign(node.target, self.assigned(node.target, node.value))
 
     def on_AugAssign(self, node: ast.AugAssign) -> None:
-        self.assign(node.target, operator_for(node.op)(self.evaluate(node.target), self.evaluate(node.value)))
+        target = node.target
+        by_name = functools.partial(self.evaluate, target), functools.partial(self.assign, target)
+        read, write = by_name if isinstance(target, ast.Name) else self.place(target)
+        if in_place := isinstance(old := read(), CONTAINERS):
+            self.about_to_change(old)
+        write(operate(node.op, old, self.evaluate(node.value), in_place=in_place))
 
     def on_FunctionDef(self, node: ast.FunctionDef) -> None:
         function: Any = self.of_Lambda(node)
@@ -221,8 +234,7 @@ class Frame(Evaluator):
             self.block(node.body)
 
     def on_Return(self, node: ast.Return) -> None:
-        if node.value and (value := self.evaluate(node.value)) is not None:
-            self.bind(_RESULT, value)
+        self.bind(_RESULT, self.evaluate(node.value) if node.value else None)
         self.bind(_JUMP, _RETURN)
 
     def on_Break(self, node: ast.Break) -> None:
@@ -245,10 +257,11 @@ class Frame(Evaluator):
         self.bind(_JUMP, choose(jump == _CONTINUE, _NONE, jump) if sources.may_leave(node) else _NONE)
 
     def finish_loop(self, node: ast.For | ast.While) -> None:
-        if node.orelse:
-            self.unless_jumped(lambda: self.block(node.orelse))
+        """A jump in its `else` is for the loop round it."""
         jump = self.get(_JUMP)
         self.bind(_JUMP, choose(jump == _BREAK, _NONE, jump) if sources.may_return(node) else _NONE)
+        if node.orelse:
+            control.branch(self.trace, jump == _NONE, lambda: (self.bind(_JUMP, _NONE), self.block(node.orelse)))
 
     def loop(self, node: ast.stmt, body: Callable[..., object], bounds: Sequence[Value] = (), **more: Any) -> None:
         needed = sources.named_outside(self.definition, node) | {_RESULT}
@@ -261,7 +274,22 @@ class Frame(Evaluator):
             )
 
         assigned = [(self.number, name) for name in sorted(sources.assigned_in(node))]
-        control.Loop(self.trace, body, assigned, outlives, bounds, **more).build()
+        outer, self.carried = self.carried, self.carried | sources.assigned_in(node)
+        try:
+            control.Loop(self.trace, body, assigned, outlives, bounds, **more).build()
+        finally:
+            self.carried = outer
+
+    def unroll(self, node: ast.For | ast.While, number: int, item: Any = None) -> None:
+        """One iteration of a loop that PyPTO leaves to run time, and with it all that the loop changes."""
+        self.mark_as_run_time(node)
+        self.iteration(node, number, item)
+        self.mark_as_run_time(node)
+
+    def mark_as_run_time(self, node: ast.stmt) -> None:
+        for name in sources.assigned_in(node):
+            if type(value := self.get(name)) is int:
+                self.bind(name, as_run_time(value))
 
     def repeat_while(self, node: ast.For | ast.While, test: Callable[[], Any], body: Callable[[], object]) -> None:
         key: Hashable = (node, "goes on")
@@ -274,7 +302,8 @@ class Frame(Evaluator):
             body()
             note_test()
 
-        note_test()
+        with control.nested(self.trace):  # the test is evaluated again if the loop has to be unrolled
+            note_test()
         if self.trace.state[self.number, key] is not False:
             self.loop(node, run, condition=(self.number, key))
         del self.trace.state[self.number, key]
@@ -301,7 +330,7 @@ class Frame(Evaluator):
             for number in range(limits.MAX_CONSTANT_TRIPS):
                 if self.get(_JUMP) != _NONE or not self.evaluate(node.test):
                     return
-                self.iteration(node, number)
+                self.unroll(node, number)
             raise fault("too-large", "this loop needs constants, and is too long to unroll")
 
         self.rolled_or_not(rolled, unrolled)
@@ -312,7 +341,9 @@ class Frame(Evaluator):
 
         def unrolled() -> None:
             for number, item in enumerate(items):
-                self.iteration(node, number, item)
+                (self.unroll if isinstance(items, Range) else self.iteration)(node, number, item)
+                if not isinstance(jump := self.get(_JUMP), Scalar) and jump:
+                    return
 
         if isinstance(items, Range) and not (items.is_constant and len(items) <= 1):
             self.rolled_or_not(lambda: self.count(node, items), unrolled if items.is_constant else None)

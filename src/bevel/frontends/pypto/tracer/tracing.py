@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from bevel.errors import BevelError, Location, calling_line
+from bevel.frontends.pypto.tracer.outside import Outside
 from bevel.ir.builder import BoundedBuilder, Builder
 from bevel.ir.nodes import Value
 
@@ -37,7 +38,9 @@ class Trace:
     iterations: list[Any] = field(default_factory=list)  # the current one of each open loop, outermost first
     destination: object = None  # in `x = f(...)`, what `x` holds while `f` is called
     allocations: dict[Hashable, Value] = field(default_factory=dict)
-    outer_names: dict[Hashable, tuple[Callable[[], object], object]] = field(default_factory=dict)  # how, and what
+    outside: Outside = field(default_factory=Outside)
+    fresh: dict[int, object] = field(default_factory=dict)  # by id, what the innermost run-time branch or loop has made
+    homes: list[tuple[int, int, Hashable]] = field(default_factory=list)  # see `control.Loop`
 
     def at(self, loc: Location | None) -> None:
         self.loc = self.b.loc = loc

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from bevel.frontends.pypto.calls import outside_functions
-from bevel.frontends.pypto.structure import Struct, struct
+from bevel.frontends.pypto.structure import Struct, make_tuple
 from bevel.frontends.pypto.tensors import GlobalTensor
 from bevel.frontends.pypto.tiles import Tile, TileGroup, holding
 from bevel.frontends.pypto.tracer.statements import Function, traceable
@@ -56,10 +56,10 @@ class VectorFunction:
                 tiles.append(value)
                 return value.pointer()
             if isinstance(value, Struct):
-                return struct(**dict(zip(value._names, map(passed, value))))
+                return make_tuple(**dict(zip(value._names, map(passed, value))))
             if isinstance(value, dict):
                 return {key: passed(x) for key, x in value.items()}
-            return tuple(map(passed, value)) if isinstance(value, list | tuple) else value
+            return getattr(value, "_make", tuple)(map(passed, value)) if isinstance(value, list | tuple) else value
 
         def body() -> None:
             if self.function.run(arguments) is not None:

@@ -65,7 +65,7 @@ def _load_align(
     if (data_copy_mode not in (None, DataCopyMode.NORM)) != isinstance(offset, MaskReg):
         raise refusal("`vf.load_align` takes a mask in place of the offset with `DATA_BLOCK_COPY`, and only then")
     if isinstance(offset, MaskReg):
-        place = block_place(tile, repeat_stride, post_update)
+        place = block_place(tile, repeat_stride, True) if post_update else tile  # PyPTO drops a load's stride
         return make("LoadBlocks", place.operand(), given_stride(block_stride), offset, gives=own).viewed(kind)
     place, wanted = place_of(tile, offset, post_update), dist.name if dist else "NORM"
     if isinstance(old := current().destination, MaskReg):

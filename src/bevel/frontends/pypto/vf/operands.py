@@ -147,8 +147,8 @@ def place_of(tile: Pointer, offset: object = None, post_update: bool = False) ->
 
 
 def block_place(tile: Pointer, repeat_stride: Any, post_update: bool) -> Pointer:
-    steps = 0 if repeat_stride is None else repeat_stride
-    return place_of(tile, steps * (BLOCK // tile.dtype.size), True) if post_update else tile
+    """The chip adds the stride to this access's address, or with `post_update` to the next one's."""
+    return place_of(tile, (0 if repeat_stride is None else repeat_stride) * (BLOCK // tile.dtype.size), post_update)
 
 
 def retyped(result: object, dtype: DataType) -> object:
