@@ -76,6 +76,8 @@ struct Core {
   bool counts = false;
   uint64_t mask_low = 0;
   uint64_t mask_high = 0;
+  int64_t squeezed = 0;       // the register AR
+  int64_t last_squeezed = 0;  // the bytes that the last Squeeze added to it
   Atomic atomic = Atomic::NONE;
   const void* atomic_type = nullptr;
   std::set<std::pair<std::string, int32_t>> raised_flags;

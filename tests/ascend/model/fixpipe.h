@@ -49,6 +49,7 @@ struct FixpipeParamsArch3510 {
   uint16_t nSize = 0, mSize = 0, srcStride = 0;
   uint32_t dstStride = 0;
   QuantMode_t quantPre = NoQuant;
+  uint64_t deqScalar = 0;  // no mode that reads it is modelled
   bool reluEn = false, subBlockId = false;
   uint8_t unitFlag = 0, dualDstCtl = 0;
   Nz2NdParams params;
@@ -106,7 +107,21 @@ void Fixpipe(const LocalTensor<T>& dst, const LocalTensor<U>& src, const Fixpipe
   static_assert(config.isToUB, "a Fixpipe to UB needs a FixpipeConfig with isToUB set");
   Core& at = begin("Fixpipe", Kind::AIC);
   require(at.group != nullptr, "the kernel is not mixed, so there is no UB to write");
-  require(shape.dualDstCtl == 0 && shape.subBlockId < at.group->ubs.size(), "the block has no such AIV");
+  if (shape.dualDstCtl != 0) {  // each AIV gets half of the rows, or half of the columns
+    const bool by_rows = shape.dualDstCtl == 1;
+    require(shape.dualDstCtl <= 2 && shape.quantPre == NoQuant, "a shared result cannot be converted");
+    require_multiple("the extent that is halved", by_rows ? shape.mSize : shape.nSize, by_rows ? 2 : 32);
+    auto part = shape;
+    part.dualDstCtl = 0;
+    (by_rows ? part.mSize : part.nSize) /= 2;
+    for (int k : {0, 1}) {
+      part.subBlockId = k;
+      const int64_t first = accumulator_index(by_rows * k * part.mSize, !by_rows * k * part.nSize, shape.srcStride);
+      Fixpipe<T, U, config>(dst, src[first], part);
+    }
+    return;
+  }
+  require(shape.subBlockId < at.group->ubs.size(), "the block has no such AIV");
   require_multiple("nSize", shape.nSize, 16);
   at.shared_ub = &at.group->ubs[shape.subBlockId];
   const Region& to = dst.region.in(UB);

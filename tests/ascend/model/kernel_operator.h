@@ -42,6 +42,8 @@
 #include "reg/memory.h"
 #include "reg/movement.h"
 #include "reg/reductions.h"
+#include "reg/shuffles.h"
+#include "reg/transfers.h"
 #endif
 
 namespace model = AscendC::model;

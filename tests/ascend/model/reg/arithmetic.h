@@ -1,7 +1,7 @@
 // Arithmetic, logic and shifts on registers.
 #pragma once
 
-#include "registers.h"
+#include "casts.h"
 
 namespace AscendC {
 
@@ -26,6 +26,10 @@ struct LnSpecificMode {
   MaskMergeMode mrgMode = MaskMergeMode::ZEROING;
   LnAlgo algo = LnAlgo::INTRINSIC;
 };
+
+// Only their default modes are modelled.
+using Log2SpecificMode = LnSpecificMode;
+using Log10SpecificMode = LnSpecificMode;
 
 struct SqrtSpecificMode {
   MaskMergeMode mrgMode = MaskMergeMode::ZEROING;
@@ -213,17 +217,24 @@ MODEL_BINARY(Or, INTEGERS, false, a | b)
 MODEL_BINARY(Xor, INTEGERS, false, a ^ b)
 MODEL_BINARY(MulAddDst, WIDE_INTEGERS | FLOATS | BFLOAT16, false, multiply_add(wrapping(a), wrapping(b), wrapping(old)))
 MODEL_BINARY(MulDstAdd, FLOATS | BFLOAT16, false, multiply_add(old, a, b))
+MODEL_BINARY(AbsSub, WIDE_SIGNED | FLOATS, false, a > b ? wrapping(a) - wrapping(b) : wrapping(b) - wrapping(a))
+MODEL_BINARY(Prelu, FLOATS, false, a > 0 ? a : a * b)
 
+MODEL_WITH_SCALAR(LeakyRelu, FLOATS, Prelu)
+MODEL_WITH_SCALAR(Axpy, WIDE_INTEGERS | FLOATS, MulAddDst)
 MODEL_WITH_SCALAR(Adds, ANY_TYPE, Add)
 MODEL_WITH_SCALAR(Muls, WIDE_INTEGERS | FLOATS, Mul)
 MODEL_WITH_SCALAR(Maxs, ANY_TYPE, Max)
 MODEL_WITH_SCALAR(Mins, ANY_TYPE, Min)
 
 MODEL_UNARY(Abs, SIGNED | FLOATS, magnitude(a))
+MODEL_UNARY(Relu, WIDE_SIGNED | FLOATS, a <= 0 ? 0 : a)
 MODEL_UNARY(Neg, SIGNED | FLOATS, -wrapping(a))
 
 MODEL_APPROXIMATE(Exp, std::exp)
 MODEL_APPROXIMATE(Ln, std::log)
+MODEL_APPROXIMATE(Log2, std::log2)
+MODEL_APPROXIMATE(Log10, std::log10)
 MODEL_APPROXIMATE(Sqrt, std::sqrt)
 
 MODEL_SHIFT(ShiftLeft, model::shifted_left)
@@ -255,6 +266,34 @@ void Mull(U& low, U& high, U& src0, U& src1, MaskReg& mask) {
   const auto product = [&](int lane) { return static_cast<__int128>(x.get(lane)) * y.get(lane); };
   model::write_register(low, mask, [&](int lane) { return static_cast<Word>(product(lane)); });
   model::write_register(high, mask, [&](int lane) { return static_cast<Word>(product(lane) >> 32); });
+}
+
+template <class T>
+void AddC(MaskReg& carry, RegTensor<T>& dst, RegTensor<T> src0, RegTensor<T> src1, MaskReg carried, MaskReg mask) {
+  static_assert(model::is_one_of<T, int32_t, uint32_t>, "a carry needs 32-bit integers");
+  model::begin_register("AddC");
+  const auto sum = [&](int lane) {
+    return uint64_t{static_cast<uint32_t>(src0.get(lane))} + static_cast<uint32_t>(src1.get(lane)) + carried.bits[4 * lane];
+  };
+  model::write_register(dst, mask, [&](int lane) { return static_cast<T>(sum(lane)); });
+  for (int bit = 0; bit < model::REGISTER; ++bit) carry.bits[bit] = bit % 4 == 0 && mask.bits[bit] && sum(bit / 4) >> 32;
+}
+
+template <class T>
+void SubC(MaskReg& carry, RegTensor<T>& dst, RegTensor<T>& src0, RegTensor<T> src1, MaskReg& carried, MaskReg& mask) {
+  Not(src1, src1, mask);
+  AddC(carry, dst, src0, src1, carried, mask);
+}
+
+template <class T, class From, RegLayout layout = RegLayout::ZERO>
+void ExpSub(RegTensor<T>& dst, RegTensor<From> src0, RegTensor<From> src1, MaskReg& mask) {
+  static_assert(std::is_same_v<T, float> && model::is_one_of<From, half, float>, "there is no ExpSub on these types");
+  model::begin_register("ExpSub");
+  model::write_register(dst, mask, [&](int lane) {
+    const int in = sizeof(From) == 2 ? 2 * lane + static_cast<int>(layout) : lane;
+    return static_cast<float>(model::number_at(src0, in) - model::number_at(src1, in));
+  });
+  Exp(dst, dst, mask);
 }
 
 template <class T = DefaultType, auto mode = MaskMergeMode::ZEROING, class U>

@@ -6,7 +6,7 @@
 namespace AscendC::Reg {
 
 enum class IndexOrder { INCREASE_ORDER, DECREASE_ORDER };
-enum class HighLowPart { LOWEST };
+enum class HighLowPart { LOWEST, HIGHEST };
 
 template <class T = DefaultType, class Scalar, class U>
 void Duplicate(U& dst, Scalar scalar) {
@@ -24,10 +24,10 @@ void Duplicate(U& dst, Scalar scalar, MaskReg& mask) {
   model::write_register<mode>(dst, mask, [&](int) { return value; });
 }
 
-template <class T = DefaultType, HighLowPart = HighLowPart::LOWEST, MaskMergeMode mode = MaskMergeMode::ZEROING,
-          class U>
+template <class T = DefaultType, HighLowPart part = HighLowPart::LOWEST,
+          MaskMergeMode mode = MaskMergeMode::ZEROING, class U>
 void Duplicate(U& dst, U& src, MaskReg& mask) {
-  Duplicate<T, mode>(dst, src.get(0), mask);
+  Duplicate<T, mode>(dst, src.get(part == HighLowPart::LOWEST ? 0 : model::lanes_of<typename U::ActualT> - 1), mask);
 }
 
 template <class T = DefaultType, IndexOrder order = IndexOrder::INCREASE_ORDER, class Scalar, class U>

@@ -1,4 +1,4 @@
-// Reducing a register to its first lane.
+// Reducing a register to its first lanes.
 #pragma once
 
 #include "registers.h"
@@ -63,6 +63,31 @@ void Reduce(S& dst, V src, MaskReg mask) {
   } else {
     find_extreme<type == ReduceType::MAX>(dst, src, mask);
   }
+}
+
+enum class PairReduce { SUM };
+
+template <PairReduce = PairReduce::SUM, class T>
+void PairReduceElem(RegTensor<T>& dst, RegTensor<T> src, MaskReg mask) {
+  model::check_type<T, RegTensor<T>, model::FLOATS>();
+  model::begin_register("PairReduceElem");
+  dst = model::splat(T{});
+  for (int pair = 0; pair < model::lanes_of<T> / 2; ++pair) dst.set(pair, model::tree_sum<T>(src, mask, 2 * pair, 2));
+}
+
+enum class HistogramsBinType { BIN0, BIN1 };
+enum class HistogramsType { FREQUENCY, ACCUMULATE };
+
+template <class T, class Count, HistogramsBinType half, HistogramsType type>
+void Histograms(RegTensor<Count>& dst, RegTensor<T> src, MaskReg& mask) {
+  static_assert(std::is_same_v<T, uint8_t> && std::is_same_v<Count, uint16_t>, "bytes are counted in uint16_t");
+  model::begin_register("Histograms");
+  for (int bin = 0; bin < 128; ++bin)
+    for (int lane = 0; lane < model::REGISTER; ++lane) {
+      const int x = src.get(lane), value = bin + 128 * (half == HistogramsBinType::BIN1);
+      if (mask.bits[lane] && (type == HistogramsType::FREQUENCY ? x == value : x <= value))
+        dst.set(bin, dst.get(bin) + 1);
+    }
 }
 
 }  // namespace Reg
