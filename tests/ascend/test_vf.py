@@ -535,6 +535,24 @@ def test_stores_that_ignore_the_mask():
     same(on_tiles(body, x, np.zeros_like(expected)), expected)
 
 
+def test_bfloat16_saturates_in_half_only_if_asked():
+    def body(src, dst):
+        x, every = vf.load_align(src), vf.create_mask(dtype=pl.DT_BF16)
+        vf.store_align(dst, vf.astype(x, every, pl.DT_FP16, saturate=pl.SaturateMode.OFF), every)
+        vf.store_align(dst, vf.astype(x, every, pl.DT_FP16, saturate=pl.SaturateMode.ON), every, 128)
+
+    found = on_tiles(body, np.full(128, 1e6, bfloat16), np.zeros(256, float16))
+    same(found, np.repeat(np.array([np.inf, finfo(float16).max], float16), 128))
+
+
+def test_a_gather_starts_from_a_whole_block():
+    def body(src):
+        vf.gather(src + 1, vf.arange(0, pl.DT_UINT32), vf.create_mask())
+
+    with pytest.raises(BevelError, match="misaligned"):
+        on_tiles(body, data(float32, 0, 2))
+
+
 def test_loads_and_stores_by_blocks():
     def body(src, dst):
         blocks = {"data_copy_mode": pl.DataCopyMode.DATA_BLOCK_COPY, "post_update": True, "repeat_stride": 1}

@@ -127,6 +127,11 @@ class GlobalTensor {
     return model::load<T>((*this)[offset].bytes());
   }
 
+  void SetValue(uint64_t offset, T value) const {
+    model::begin("SetValue");
+    model::store((*this)[offset].bytes(), value);
+  }
+
   T* GetPhyAddr(uint64_t offset) const { return reinterpret_cast<T*>((*this)[offset].bytes()); }
 
   uint8_t* bytes() const {

@@ -273,8 +273,8 @@ class Evaluator:
         for keyword in node.keywords:
             named.update({keyword.arg: self.evaluate(keyword.value)} if keyword.arg else self.evaluate(keyword.value))
         self.move_to(node)
-        while type(function) is functools.partial:
-            function, args, named = function.func, [*function.args, *args], function.keywords | named
+        while isinstance(partial := function, functools.partial):
+            function, args, named = partial.func, [*partial.args, *args], partial.keywords | named
         if isinstance(method := type(function).__call__, FunctionType) and self.traced(method) is not method:
             function = MethodType(method, function)
         owner = args[0] if function is setattr and args else getattr(function, "__self__", None)

@@ -153,12 +153,12 @@ class Frame(Evaluator):
                     self.unless_jumped(functools.partial(self.block, rest))
                 return
 
-    def unless_jumped(self, action: control.Action) -> None:
+    def unless_jumped(self, action: control.Action, jump: Any = None) -> None:
         def resumed() -> None:
             self.bind(_JUMP, _NONE)
             action()
 
-        control.branch(self.trace, self.get(_JUMP) == _NONE, resumed)
+        control.branch(self.trace, (self.get(_JUMP) if jump is None else jump) == _NONE, resumed)
 
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
@@ -261,7 +261,7 @@ class Frame(Evaluator):
         jump = self.get(_JUMP)
         self.bind(_JUMP, choose(jump == _BREAK, _NONE, jump) if sources.may_return(node) else _NONE)
         if node.orelse:
-            control.branch(self.trace, jump == _NONE, lambda: (self.bind(_JUMP, _NONE), self.block(node.orelse)))
+            self.unless_jumped(lambda: self.block(node.orelse), jump)
 
     def loop(self, node: ast.stmt, body: Callable[..., object], bounds: Sequence[Value] = (), **more: Any) -> None:
         needed = sources.named_outside(self.definition, node) | {_RESULT}

@@ -101,6 +101,12 @@ def _not(name: str, src: AnyReg, preg: MaskReg) -> Any:
 @form_of("shift_left", "shift_right", merge_mode=True)
 def shift(name: str, src: RegTensor, shift: RegTensor | Int, preg: MaskReg, dtype: DataType | None = None) -> Any:
     src = src.viewed(dtype).numbers
+    if name == "shift_left" and src.dtype.element.kind == "i":  # Ascend C's would keep the sign, and PyPTO's does not
+        return _shifted(name, src.viewed(unsigned(src.dtype.size)), shift, preg).viewed(src.dtype)
+    return _shifted(name, src, shift, preg)
+
+
+def _shifted(name: str, src: RegTensor, shift: RegTensor | Int, preg: MaskReg) -> Any:
     if isinstance(shift, RegTensor):
         return make(_instruction(name), src, shift.like(src).viewed(signed(src.dtype.size)), preg, gives=src.dtype)
     expect(shift >= 0, "bad-argument", f"`vf.{name}` by a negative amount is not defined")

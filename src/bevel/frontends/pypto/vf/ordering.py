@@ -14,6 +14,7 @@ from bevel.targets.ascend.ops import INSTRUCTION, SERIAL_FUNCTION
 
 _LOAD, _STORE = "VEC_LOAD", "VEC_STORE"
 _KINDS = {"LoadAlign": _LOAD, "Load": _LOAD, "StoreAlign": _STORE, "Store": _STORE}
+_AFTER = {_LOAD: [(_LOAD, _STORE)], _STORE: [(_STORE, _LOAD), (_STORE, _STORE)]}  # the barriers that order an access
 _BARRIER = PREFIX + "MemBar"
 _Barriers = dict[Op, set[tuple[str, str]]]  # those that go before each access
 
@@ -54,7 +55,7 @@ def _find_barriers(region: Region, pending: list[_Access], found: _Barriers) -> 
     """Takes and gives the accesses that no barrier has followed."""
     for op in region.ops:
         if access := _access(op):
-            found[op] |= {(x.kind, access.kind) for x in pending if _needs_barrier(x, access)}
+            found[op] |= {mode for x in pending if _needs_barrier(x, access) for mode in _AFTER[x.kind]}
         modes = [op.attrs["mode"]] if op.attrs.get("name") == _BARRIER else found[op]
         for earlier in (x for x, later in modes if later.startswith("VEC")):
             pending = [x for x in pending if earlier not in (x.kind, "VEC_ALL")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from bevel.frontends.pypto.calls import family, in_kernel
@@ -229,10 +230,10 @@ def select(trace: Trace, out: Tile, mask: Tile, lhs: Tile, rhs: Tile | Real, tmp
     def body(target: Lines, bits: Lines, *views: Lines) -> None:
         def one(step: Step) -> None:
             word, every, lane = unsigned(width), lanes.every(unsigned(width)), step.indices()
-            start = bits.at(step.line).operand(unsigned(1))
-            start = start._replace(element=word.held_as, offset=(start.offset + step.first // 8) // width)
+            byte = bits.at(step.line).offset * bits.dtype.size + step.first // 8
+            start = replace(bits.start, dtype=word, offset=byte // width)
             which = arithmetic.shift("shift_right", lane, (8 * width).bit_length() - 1, every)
-            words = make("Gather", start, which, step.mask, gives=word)
+            words = step.gather(start, which)
             within = lanewise("And", every, lane, splat(8 * width - 1, word))
             bit = lanewise("And", every, arithmetic.shift("shift_right", words, within, every), splat(1, word))
             x, *others = map(step.load, views)

@@ -102,9 +102,13 @@ class Step:
         return counted if step == 1 else make("Muls", counted, step, lanes.every(counted.dtype), gives=counted.dtype)
 
     def gather(self, start: Pointer, indices: RegTensor) -> RegTensor:
-        gives = start.dtype if start.dtype.size > 1 else unsigned(2)
-        place = start.operand(None if start.dtype.size > 1 else unsigned(1))
-        found: RegTensor = make("Gather", place, indices.viewed(unsigned(self.width)), self.mask, gives=gives)
+        """The instruction starts from a whole block, so the indices make up the rest."""
+        gives, word = start.dtype if start.dtype.size > 1 else unsigned(2), unsigned(self.width)
+        rest, indices = start.offset % (BLOCK // start.dtype.size), indices.viewed(word)
+        if isinstance(rest, Scalar) or rest:
+            indices = make("Adds", indices, rest, lanes.every(word), gives=word)
+        place = (start - rest).operand(None if start.dtype.size > 1 else unsigned(1))
+        found: RegTensor = make("Gather", place, indices, self.mask, gives=gives)
         return found.viewed(start.dtype)
 
 

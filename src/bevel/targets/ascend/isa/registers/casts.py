@@ -63,8 +63,9 @@ def explicit_traits(source: str, target: str, layout: str, saturates: bool, roun
     """As Ascend C wants them: one that has no bearing on the pair is UNKNOWN."""
     x, y = (0.5 if name in _NIBBLES else ELEMENTS.get(name, BYTE).itemsize for name in (source, target))
     from_integer, to_integer = "int" in source, "int" in target
-    is_exact = x < y and from_integer == to_integer
+    is_exact = x < y and (from_integer or not to_integer)
     may_overflow = (to_integer and not is_exact) or (y < x and not from_integer)
+    may_overflow = {("bfloat16_t", "half"): True, ("half", "int32_t"): False}.get((source, target), may_overflow)
     rounds = not is_exact and not (from_integer and to_integer)
     return (
         "UNKNOWN" if x == y else layout,

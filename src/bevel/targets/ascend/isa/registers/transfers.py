@@ -80,7 +80,7 @@ def _indexed(unit: VectorUnit, name: str, tensor: Tensor, indices: Register, mas
     wide = max(size, indices.size)
     (used, poison), enabled = moved(lambda x: x[: REPEAT // wide], indices), mask.lanes(wide)
     _must_be_defined(unit, name, mask.poison_of(poison, wide))
-    return memory.places_of(unit, name, tensor, 0, size, 1, size) + used.astype(np.int64), enabled
+    return memory.places_of(unit, name, tensor, 0, size, 1, BLOCK) + used.astype(np.int64), enabled
 
 
 def gather(unit: VectorUnit, tensor: Tensor, indices: Register, mask: Mask) -> Register:
