@@ -251,3 +251,12 @@ def test_check_finds_nothing_in_the_softmax_and_reports_a_stray_store():
         bevel.compile(stray)(a := np.zeros(128, np.float32), 96)
     assert [x.kind for x in checker.findings] == ["out-of-bounds"]
     np.testing.assert_array_equal(a, np.arange(128) >= 96)
+
+
+def test_a_register_cannot_be_printed():
+    def main(A: T.Tensor(64, "float32")):
+        with T.Kernel(1), T.SimdVF():
+            T.print(S.vdup(1, "float32"))
+
+    with pytest.raises(bevel.BevelError, match="cannot show float32x64"):
+        bevel.compile(T.prim_func(main))

@@ -7,7 +7,7 @@ from typing import Any
 from bevel.frontends.tile.operations.loops import Nest
 from bevel.frontends.tile.values.buffers import Buffer, Slice, as_slice
 from bevel.frontends.tile.values.scalars import Scalar, cast, condition, scalar
-from bevel.frontends.tile.values.tracing import device, require_trace
+from bevel.frontends.tile.values.tracing import device, fault, require_trace
 from bevel.ir import ops
 from bevel.ir.builder import given
 
@@ -17,6 +17,8 @@ def print_(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int 
     kernel = device("`T.print`")
 
     def line(value: Scalar, at: list[Scalar], label: str, extents: tuple[int, ...]) -> None:
+        if value.dtype.is_opaque:
+            raise fault("bad-type", f"`T.print` cannot show {value.dtype}", "store it to a buffer, and print that")
         attrs = given(text=f" {label}: ", unsigned=value.dtype.is_unsigned, extents=extents)
         kernel.emit(ops.PRINT, [value.value], attrs, program=kernel.ids, lane=[cast(x, "int32").value for x in at])
 
