@@ -39,6 +39,11 @@ def total_of_hundreds(count, device):
 
 @check
 def a_script_for_a_gpu_meets_tritons_own_rules():
+    try:  # as portable libraries do
+        from triton.language.extra.cann.extension import insert_slice
+    except ImportError:
+        insert_slice = None
+    assert insert_slice and triton.runtime.driver.active.get_current_target().backend == "cpu"
     assert total_of_hundreds(4, 0) == 400 and not torch.ones(1, device=0).is_npu and not hasattr(tl, "extract_slice")
     with pytest.raises(triton.CompilationError, match="power of 2"):
         total_of_hundreds(3, 0)
@@ -46,10 +51,10 @@ def a_script_for_a_gpu_meets_tritons_own_rules():
 
 
 @check
-def trying_an_import_does_not_make_it_an_npus():
+def its_tensors_outweigh_its_imports():
     from bevel.tools.standins import marks
 
-    importlib.import_module("triton.language.extra.cann.libdevice")
+    importlib.import_module("triton.language.extra.kernels")
     x = torch.ones(1).cuda()
     assert total_of_hundreds(8, "cuda") == 800 and x.device == triton.runtime.driver.active.get_active_torch_device()
     marks._named.clear()  # what follows is another script

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import importlib
 import importlib.util
 import itertools
+import linecache
 import sys
 import traceback
 from collections.abc import Callable, Container, Mapping
@@ -74,6 +76,18 @@ class Namespace(SimpleNamespace):
 
     def __getattr__(self, name: str) -> Any:
         return lacking(vars(self).get("_owner", ""))(name)
+
+
+def is_only_tried() -> bool:
+    """Whether the user's line is in a `try` with handlers, as a portable library's import of a vendor's module is."""
+    if (at := calling_line()) is None:
+        return False
+    try:
+        tree = ast.parse("".join(linecache.getlines(at.file)))
+    except SyntaxError:
+        return False
+    bodies = (x.body for x in ast.walk(tree) if isinstance(x, ast.Try) and x.handlers)
+    return any(body[0].lineno <= at.line <= (body[-1].end_lineno or 0) for body in bodies)
 
 
 def _is_a_probe() -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from bevel.driver.targets import asked_for
 from bevel.frontends.triton.ascend_mode import MODE
 from bevel.frontends.triton.device import Utilities
-from bevel.tools.standins.importing import Contents, StandInFinder, after_import, lacking
+from bevel.tools.standins.importing import Contents, StandInFinder, after_import, is_only_tried, lacking
 
 _HOME = "bevel.frontends.triton.ascend"
 _EXTRA = "triton.language.extra"
@@ -67,27 +67,35 @@ _MEMBERS: dict[str, Callable[[], dict[str, Any]]] = {
 
 
 def _module(name: str) -> dict[str, Any]:
-    use_npu()
+    if not is_only_tried():
+        use_npu()
     return {"__getattr__": lacking(name), **_MEMBERS[name]()}
 
 
 _CONTENTS: Contents = {name: functools.partial(_module, name) for name in _MEMBERS}
 
 
+def _in_extra(name: str) -> Any:
+    """To ask for one of these, as `hasattr` does, says nothing of the script's device."""
+    if f"{_EXTRA}.{name}" not in _MEMBERS:
+        return lacking(_EXTRA)(name)
+    uses_npu = MODE.uses_npu
+    module = importlib.import_module(f"{_EXTRA}.{name}")
+    MODE.uses_npu = uses_npu
+    return module
+
+
 @functools.cache
 def _turn_on() -> None:
     def with_triton() -> None:
         _of("dialect").turn_on()
-        extra = sys.modules[_EXTRA]
-        vars(extra)["__getattr__"] = lambda name: (
-            importlib.import_module(f"{_EXTRA}.{name}") if f"{_EXTRA}.{name}" in _MEMBERS else lacking(_EXTRA)(name)
-        )
+        vars(sys.modules[_EXTRA])["__getattr__"] = _in_extra
 
     after_import("triton", with_triton)
 
 
 def use_npu() -> None:
-    """The script has shown that it is written for an NPU, unless it only tried an import."""
+    """The script has shown that it is written for an NPU, unless its tensors say otherwise."""
     MODE.uses_npu = not MODE.keeps_to_cuda
     _turn_on()
 
