@@ -39,6 +39,20 @@ def _mixed_precision() -> dict[str, Any]:
     return {"autocast": autocast, "GradScaler": functools.partial(torch.amp.GradScaler, "cuda"), **custom}
 
 
+def _with_stand_ins(namespace: Any) -> type:
+    """`torch.ops.npu` has what a script registers there, and else the operators of `torch_npu`."""
+
+    def operator(self: Any, name: str) -> Any:
+        from bevel.tools.standins.npu_operators import MEMBERS
+
+        try:
+            return namespace.__getattr__(self, name)
+        except AttributeError:
+            return MEMBERS.get(name) or lacking("torch.ops.npu")(name)
+
+    return type(namespace.__name__, (namespace,), {"__getattr__": operator})
+
+
 def add_device() -> None:
     """Beside an NPU, PyTorch loads `torch_npu` by itself, so a program need not import it."""
     import torch
@@ -73,6 +87,7 @@ def add_device() -> None:
         ExternalEvent=torch.cuda.Event,
         NPUGraph=torch.cuda.CUDAGraph,
     )
+    torch.ops.npu.__class__ = _with_stand_ins(type(torch.ops.npu))
     torch.Tensor.npu = torch.nn.Module.npu = to_npu
     torch.Tensor.is_npu = property(lambda tensor: tensor.is_cuda and MODE.uses_npu)
 
