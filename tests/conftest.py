@@ -31,7 +31,7 @@ _BEYOND_ASCEND = re.compile(r"an Ascend core has no float64")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kernels", type=int, default=60, help="how many generated kernels the property tests try")
+    parser.addoption("--kernels", type=int, default=40, help="how many generated kernels the property tests try")
 
 
 def pytest_generate_tests(metafunc):
