@@ -214,6 +214,15 @@ def test_run_time_integers_divide_as_in_c(is_fixed):
         launched(kernel, Pair(1, 0), 7)
 
 
+def test_run_time_floats_divide_as_in_c():
+    @pl.jit
+    def kernel(out: pl.Tensor[[2], pl.DT_FP32], x: pl.DT_FP32):
+        out[0], out[1] = x // 2, -7.0 // 2
+
+    kernel(out := np.zeros(2, np.float32), -7.0)
+    assert out.tolist() == [-3.5, -4]
+
+
 def test_an_unrolled_loop_divides_as_a_rolled_one():
     @pl.jit
     def kernel(out: Out, unrolls):

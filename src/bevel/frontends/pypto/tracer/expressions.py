@@ -59,6 +59,8 @@ def _divided(x: Any, y: Any, gives_rest: bool) -> Any:
     """PyPTO folds constants as Python does, and leaves the rest to C."""
     if _is_run_time(x, y) and all(is_number(z) and not is_float(z) for z in (x, y)):
         return truncated(x, y, gives_rest)
+    if _is_run_time(x, y) and is_number(x) and is_number(y) and not gives_rest:
+        return x / y
     return x % y if gives_rest else x // y
 
 
