@@ -141,3 +141,10 @@ def test_broken_ir_is_blamed_on_the_pass_that_made_it():
     with pytest.raises(BevelError, match="the pass `uses_a_stranger` left broken IR"):
         lower(parse(STORED), [uses_a_stranger], Options(), records.append)
     assert "abs %undefined" in records[0].after_script
+
+    @compiler_pass("test")
+    def innocent(kernel, options):
+        return Kernel(kernel.name, Region(kernel.params, kernel.body.ops))
+
+    with pytest.raises(BevelError, match="the pass `uses_a_stranger` left broken IR"):
+        lower(parse(STORED), [innocent, uses_a_stranger, innocent], Options())

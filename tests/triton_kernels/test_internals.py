@@ -48,6 +48,13 @@ def test_a_launch_compiles_and_finds_its_key_through_the_wrapped_functions():
     assert not internals.compiles_asynchronously()
 
 
+def test_cache_keys_identify_triton_through_the_replaced_function():
+    launched()
+    for user in (triton.runtime.cache.get_cache_key, Autotuner.check_disk_cache):
+        assert "triton_key()" in inspect.getsource(user), "see `identify_triton_quickly`"
+        assert user.__globals__["triton_key"].__module__ == internals.__name__
+
+
 def test_a_compiled_kernel_reads_its_files_through_path(monkeypatch):
     opened = []
     monkeypatch.setattr(triton.compiler.compiler, "Path", lambda path: opened.append(path) or pathlib.Path(path))

@@ -1,4 +1,4 @@
-"""A pass is a pure function and a pipeline is a list. This runs one, verifying after each pass."""
+"""A pass is a pure function and a pipeline is a list. This runs one, and verifies what it makes."""
 
 from __future__ import annotations
 
@@ -155,27 +155,34 @@ def lower(
 
 
 def _run_all(
-    kernel: Kernel, passes: Sequence[Pass], options: Options, trace: Callable[[PassRecord], None] | None
+    first: Kernel,
+    passes: Sequence[Pass],
+    options: Options,
+    trace: Callable[[PassRecord], None] | None,
+    verifies_each: bool = False,
 ) -> Kernel:
-    level, checked = None, Checked()
-    with Task(f"compiling {kernel.name}", len(passes), "passes") as task:
-        for step in passes:
-            level = step.gives or level
-            if not (step.is_optional and step.name in options.disabled):
-                kernel = _run(step, kernel, options, trace, level, checked)
-            task.done += 1
-            collect_if_many()
+    """Verifying after each pass takes a tenth of the time, so it is done for a trace, or to find the pass at fault."""
+    kernel, verified, level, checked = first, first, None, Checked()
+    verifies_each = verifies_each or trace is not None or len(passes) == 1
+    try:
+        with Task(f"compiling {kernel.name}", len(passes), "passes") as task:
+            for step in passes:
+                level = step.gives or level
+                if not (step.is_optional and step.name in options.disabled):
+                    kernel = _run(step, kernel, options, trace)
+                task.done += 1
+                is_due = verifies_each or task.done == len(passes)
+                if is_due and (step.gives or kernel.body is not verified.body or kernel.host is not verified.host):
+                    verify(verified := kernel, f"the pass `{step.name}`", level, checked)
+                collect_if_many()
+    except BevelError as error:
+        if error.name == "internal" and not verifies_each:
+            _run_all(first, passes, options, None, verifies_each=True)
+        raise
     return kernel
 
 
-def _run(
-    step: Pass,
-    before: Kernel,
-    options: Options,
-    trace: Callable[[PassRecord], None] | None,
-    level: Level | None,
-    checked: Checked,
-) -> Kernel:
+def _run(step: Pass, before: Kernel, options: Options, trace: Callable[[PassRecord], None] | None) -> Kernel:
     start = time.perf_counter()
     try:
         kernel = step.run(before, options)
@@ -183,8 +190,6 @@ def _run(
         raise
     except Exception as fault:
         raise internal_error(f"the pass `{step.name}` failed on `{before.name}`: {fault!r}", before.loc) from fault
-    if trace:  # first, so that broken IR can be read
+    if trace:  # before the verifier, so that broken IR can be read
         trace(PassRecord(step.name, step.group, time.perf_counter() - start, before, kernel))
-    if kernel is not before and (step.gives or kernel.body is not before.body or kernel.host is not before.host):
-        verify(kernel, f"the pass `{step.name}`", level, checked)
     return kernel

@@ -25,6 +25,7 @@ from bevel.runtime.threads import thread_count
 Job = Future[None]
 _MAX_WORKERS = 12  # about as many configs as an autotuner can time while one compiles
 _IDLE_SECONDS = 20
+_NICENESS = 5  # on a busy machine, work that may never be needed yields to programs that wait for theirs
 # Unlike `multiprocessing`, this does not import the program's main module.
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 
@@ -108,6 +109,7 @@ def serve(parent: int) -> None:
         os._exit(0)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
+    os.nice(_NICENESS)
     cache.own_digest()
     connection = Connection(0)
     while True:

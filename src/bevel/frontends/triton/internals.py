@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import importlib
 import pathlib
 import sys
@@ -76,6 +77,23 @@ def remember_cache_keys() -> None:
         return key
 
     jit.compute_cache_key = key_of
+
+
+@functools.cache
+def identify_triton_quickly() -> None:
+    """Triton's cache keys hash its library of 400 MB, for half a second in each process. Go by its size and its time of
+    change, as Python does for bytecode. Only the front end matters here, and its sources are still hashed."""
+    triton, library = (importlib.import_module(name) for name in ("triton", "triton._C.libtriton"))
+
+    @functools.cache
+    def key() -> str:
+        root, status = pathlib.Path(triton.__path__[0]), pathlib.Path(str(library.__file__)).stat()
+        sources = sorted(path for folder in ("compiler", "language") for path in (root / folder).rglob("*.py"))
+        digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+        return f"{triton.__version__}-{status.st_size}-{status.st_mtime_ns}-{digest}"
+
+    for module in ("cache", "autotuner"):
+        vars(importlib.import_module(f"triton.runtime.{module}"))["triton_key"] = key
 
 
 def skip_unread_launch_metadata(kernel: Any) -> None:

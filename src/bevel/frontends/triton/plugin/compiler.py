@@ -8,6 +8,7 @@ from typing import Any
 
 from triton.backends import compiler
 
+from bevel.frontends.triton import internals
 from bevel.frontends.triton.ascend_mode import MODE
 from bevel.frontends.triton.options import Options, check, is_host, parse
 
@@ -27,6 +28,7 @@ class BevelBackend(compiler.BaseBackend):  # type: ignore[misc]
 
         super().__init__(target)
         guarded_cache.install()
+        internals.identify_triton_quickly()
         self.is_gpu = target.backend == "cuda"
         self.is_deferring = self.is_gpu and deferral.is_deferring.get()
 
