@@ -120,6 +120,8 @@ def the_operators_follow_their_formulas():
         rest[0].cpu()
     with pytest.raises(bevel.BevelError, match="does not take `keep_prob`"):
         torch_npu.npu_fusion_attention(x, y, z, 2, "BNSD", keep_prob=0.5)
+    with pytest.raises(bevel.BevelError, match=r"withdrawn `Tensor\.npu_format_cast`"):
+        x.npu_format_cast(2)
 
 
 @check

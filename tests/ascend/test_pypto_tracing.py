@@ -214,6 +214,28 @@ def test_run_time_integers_divide_as_in_c(is_fixed):
         launched(kernel, Pair(1, 0), 7)
 
 
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_a_constant_that_a_run_time_condition_chooses_divides_as_in_c(is_fixed):
+    def pick(flag):
+        if flag:
+            return -5
+        return -9
+
+    @pl.jit
+    def kernel(out: Out, n: pl.DT_INT32):
+        if is_fixed:
+            pl.constexpr(n)
+        x, y, is_small = -7, -7, not 3 < n < 99
+        if is_small:
+            x = -3
+        else:
+            y = -1
+        out[0], out[1], out[2], out[3] = x // 2, y // 2, pick(is_small) // 2, (-11 if n > 3 else -13) // 2
+
+    assert launched(kernel, 7) == [-3, 0, -4, -5]
+    assert launched(kernel, 1) == [-1, -3, -2, -6]
+
+
 def test_run_time_floats_divide_as_in_c():
     @pl.jit
     def kernel(out: pl.Tensor[[2], pl.DT_FP32], x: pl.DT_FP32):

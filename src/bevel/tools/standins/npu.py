@@ -11,12 +11,13 @@ from types import ModuleType
 from typing import Any
 
 from bevel.driver.targets import uses_gpu
-from bevel.errors import calling_line
+from bevel.errors import MissingName, calling_line
 from bevel.frontends.triton.ascend_mode import MODE
 from bevel.tools.standins.importing import Contents, MissingModule, Namespace, StandInFinder, lacking
 from bevel.tools.standins.triton_ascend import use_npu
 
 _LANGUAGE = "bevel.frontends.pypto.language"
+_WITHDRAWN_METHODS = "npu_format_cast npu_format_cast_ npu_dtype_cast npu_dtype_cast_ npu_confusion_transpose"
 
 
 def _do_nothing(*args: object, **kwargs: object) -> None:
@@ -51,6 +52,11 @@ def _with_stand_ins(namespace: Any) -> type:
             return MEMBERS.get(name) or lacking("torch.ops.npu")(name)
 
     return type(namespace.__name__, (namespace,), {"__getattr__": operator})
+
+
+def _refuse_method(name: str, tensor: Any) -> Any:
+    message = f"`torch_npu` has withdrawn `Tensor.{name}`"
+    raise MissingName("unsupported-op", message, calling_line(), f"it asks for `torch_npu.{name}` instead")
 
 
 def add_device() -> None:
@@ -89,6 +95,8 @@ def add_device() -> None:
     )
     torch.ops.npu.__class__ = _with_stand_ins(type(torch.ops.npu))
     torch.Tensor.npu = torch.nn.Module.npu = to_npu
+    for name in _WITHDRAWN_METHODS.split():
+        setattr(torch.Tensor, name, property(functools.partial(_refuse_method, name)))
     torch.Tensor.is_npu = property(lambda tensor: tensor.is_cuda and MODE.uses_npu)
 
 

@@ -54,7 +54,7 @@ _MEMBERS: dict[str, Callable[[], dict[str, Any]]] = {
     "triton.extension.buffer": _with_children("triton.extension.buffer", "language"),
     "triton.extension.buffer.language": lambda: _of("dialect").BUFFER_LANGUAGE,
     "triton.runtime.libentry": _named("launching", "libentry libtuner LibEntry"),
-    "triton.runtime.code_cache": dict,
+    **dict.fromkeys(("triton.runtime.code_cache", "triton.runtime.ascend_interpreter"), dict),
     "triton.tools.get_ascend_devices": _chip,
     "triton.backends.ascend": _named("launching", "do_bench_npu"),
     "triton.backends.ascend.testing": _named("launching", "do_bench_npu"),

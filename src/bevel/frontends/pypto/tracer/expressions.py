@@ -47,7 +47,7 @@ def _is_in(x: Any, items: Any) -> Any:
 
 
 def _is(x: Any, y: Any) -> Any:
-    is_flag = all(isinstance(z, bool) or (isinstance(z, Scalar) and z.value.dtype is I1) for z in (x, y))
+    is_flag = all(isinstance(z, bool | Known) or (isinstance(z, Scalar) and z.value.dtype is I1) for z in (x, y))
     return x == y if is_flag else x is y
 
 
@@ -83,7 +83,7 @@ def operate(node: ast.AST, *operands: Any, in_place: bool = False) -> Any:
 
 
 def _derived(result: Any, operands: Sequence[Any]) -> Any:
-    return as_run_time(result) if type(result) is int and _is_run_time(*operands) else result
+    return Known(result) if type(result) in (int, bool) and _is_run_time(*operands) else result
 
 
 class Scope:
@@ -107,6 +107,7 @@ class Evaluator:
     def __init__(self, trace: Trace, definition: Definition, scope: Scope) -> None:
         self.trace, self.definition, self.scope, self.caller = trace, definition, scope, trace.loc
         self.number, self.is_captured = trace.number(), False
+        self.returns_at_run_time = False  # a `Known` condition has chosen among its `return` statements
         self.carried = frozenset[str]()  # the names that its open run-time loops assign to
 
     def move_to(self, node: ast.expr | ast.stmt) -> None:
@@ -220,14 +221,15 @@ class Evaluator:
 
     def of_Compare(self, node: ast.Compare) -> Any:
         sides = self.each([node.left, *node.comparators])
-        return functools.reduce(operator.and_, (operate(op, x, y) for op, x, y in zip(node.ops, sides, sides[1:])))
+        links = (operate(op, x, y) for op, x, y in zip(node.ops, sides, sides[1:]))
+        return functools.reduce(functools.partial(operate, ast.BitAnd()), links)
 
     def either(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         arms = [lambda arm=arm: self.bind(_VALUE, arm()) for arm in (then, otherwise)]
         control.branch(self.trace, truth(condition), *arms)
         if isinstance(value := self.trace.state.pop((self.number, _VALUE)), Lost):
             raise fault(NOT_A_CONSTANT, f"this expression has no single type: {value.reason}")
-        return value
+        return as_run_time(value) if isinstance(condition, Known) else value
 
     def of_IfExp(self, node: ast.IfExp) -> Any:
         return self.either(

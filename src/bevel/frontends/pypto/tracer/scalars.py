@@ -106,13 +106,13 @@ def _operators(kind: OpDef, least: DType | None = None) -> tuple[Callable[..., A
 
 
 class Known(int):
-    """An integer that PyPTO has only at run time, though this trace knows its value. So it divides as in C."""
+    """An integer or a flag that PyPTO has only at run time, though this trace knows its value. It divides as in C."""
 
 
 def as_run_time(x: Any) -> Any:
     if type(x) in (list, tuple):
         return type(x)(map(as_run_time, x))
-    return Known(x) if type(x) is int else x
+    return Known(x) if type(x) in (int, bool) else x
 
 
 class Scalar:

@@ -122,7 +122,7 @@ class Function:
         if not frame.is_captured:
             trace.state = {key: x for key, x in trace.state.items() if key[0] != frame.number}
         trace.at(frame.caller)
-        return result
+        return as_run_time(result) if frame.returns_at_run_time else result
 
 
 class Frame(Evaluator):
@@ -219,8 +219,11 @@ class Frame(Evaluator):
         expect(False, "bad-kernel", f"the kernel raises {ast.unparse(node.exc or node)}")
 
     def on_If(self, node: ast.If) -> None:
-        condition = truth(self.evaluate(node.test))
-        control.branch(self.trace, condition, lambda: self.block(node.body), lambda: self.block(node.orelse))
+        condition = self.evaluate(node.test)
+        control.branch(self.trace, truth(condition), lambda: self.block(node.body), lambda: self.block(node.orelse))
+        if isinstance(condition, Known):
+            self.mark_as_run_time(node)
+            self.returns_at_run_time |= sources.may_return(node)
 
     def on_With(self, node: ast.With) -> None:
         with ExitStack() as stack:
@@ -288,7 +291,7 @@ class Frame(Evaluator):
 
     def mark_as_run_time(self, node: ast.stmt) -> None:
         for name in sources.assigned_in(node):
-            if type(value := self.get(name)) is int:
+            if type(value := self.get(name)) in (int, bool, tuple):
                 self.bind(name, as_run_time(value))
 
     def repeat_while(self, node: ast.For | ast.While, test: Callable[[], Any], body: Callable[[], object]) -> None:
