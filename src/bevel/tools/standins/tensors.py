@@ -31,6 +31,8 @@ _ANSWERS: dict[object, Callable[[], object]] = {
 }
 _is_autocast_enabled = torch.is_autocast_enabled  # before `autocast` wraps it
 _MAY_NOT_COPY = (_Tensor.to, torch.as_tensor, torch.asarray)
+# `bevel check` hooks in here. The last one wraps each call: it gets what makes the call, and then that one's arguments.
+watchers: list[Callable[..., Any]] = []
 
 
 def _placed(result: Any, source: Any, on_gpu: bool) -> Any:
@@ -160,6 +162,8 @@ class StandInMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return compiling.traced(func, args, kwargs or {})
         if func in _ANSWERS:
             return _ANSWERS[func]() if is_marked(args[0]) and not asked_by_torch() else func(*args)
+        if watchers:
+            return watchers[-1](_dispatch, func, args, kwargs or {})
         return _dispatch(func, args, kwargs or {})
 
 
