@@ -21,7 +21,7 @@ import triton.language as tl
 import triton.testing
 
 import bevel
-from bevel.tools.standins import internals
+from bevel.tools.standins import internals, marks
 
 CHECKS = {}
 
@@ -64,6 +64,40 @@ def results_are_where_their_inputs_are():
     assert all(y.is_cuda for y in [*derived, copy.deepcopy(x), host.to(x), host.type_as(x), host.pin_memory().cuda()])
     stayed = [host.view_as(x), host.copy_(x), torch.broadcast_tensors(host[0], x)[0], host]
     assert not any(y.is_cuda for y in [*stayed, x.cpu(), x.to(host), torch.zeros_like(x, device="cpu")])
+
+
+@check
+def computing_with_both_places_raises():
+    x, host, index = on_gpu(), torch.ones(4, 4), torch.arange(4)
+    mixtures = [lambda: x + host, lambda: host.T.exp() @ x, lambda: x.mul_(x.cpu()), lambda: torch.cat([x, host])]
+    mixtures += [lambda: torch.nn.Linear(4, 4)(x), lambda: F.cross_entropy(x, index), lambda: x == host]
+    mixtures += [lambda: x.index_select(0, index), lambda: torch.exp(x, out=host), lambda: host[index.cuda()]]
+    mixtures += [lambda: (x > 0) & (host > 0), lambda: torch.where(host > 0, x, 0), lambda: torch.allclose(x, host)]
+    for mixture in mixtures:
+        with pytest.raises(RuntimeError, match="same device"):
+            mixture()
+    allowed = [x * host.sum(), x[index], x.clone().copy_(host), x.view_as(host), x + host.to(x.device)]
+    allowed += [torch.nn.Linear(4, 4).to(x)(x), x.tensor_split(index)[-1]]
+    assert all(y.is_cuda for y in allowed)
+    x[:2] = host[:2]
+    torch.testing.assert_close(x[:2], host[:2], check_device=False)
+
+
+@check
+def only_what_the_script_put_on_the_host_is_surely_there():
+    x, count, leaf = on_gpu(), torch.tensor(4, device="cuda"), torch.ones(4, requires_grad=True)
+    sure = [torch.ones(4), torch.ones(4, device="cpu") * 2, x.cpu()[0], torch.zeros(count), torch.tensor([count] * 4)]
+    assert all(map(marks.is_surely_on_host, sure))
+    unseen = marks.unwatched(x.exp)  # as PyTorch's own code makes it
+    unsure = [x, unseen, unseen + 1, torch.ones(4, device=unseen.device), torch.ones(4).to(unseen), leaf.pin_memory()]
+    unsure += [torch.nn.Linear(4, 4).to(unseen.device).bias]
+    unsure += [torch.compile(lambda y: y.to("cuda"), backend="eager")(torch.ones(4))]
+    assert not any(map(marks.is_surely_on_host, unsure))
+    assert all((x + y).is_cuda for y in unsure)
+    packed = torch.nn.utils.rnn.pack_sequence([x[0]])
+    stayed = [torch.ones(1).repeat(count), torch.autograd.grad(leaf.cuda().sum(), leaf)[0], packed.batch_sizes]
+    assert not any((y + sure[0]).is_cuda for y in [*stayed, x.type(torch.FloatTensor)])
+    assert torch.nn.utils.get_total_norm([x]).is_cuda  # it moves a tensor to where another is
 
 
 @check
@@ -413,14 +447,14 @@ LONG_SUMS = {
     "layer_norm": (lambda x, w, b: F.layer_norm(x, (16,), w, b), (3000, 16), (16,), (16,)),
     "batch_norm": (lambda x, w, b: F.batch_norm(x, None, None, w, b, True), (3000, 4), (4,), (4,)),
     "group_norm": (lambda x, w, b: F.group_norm(x - 1, 2, w, b), (300, 4, 10), (4,), (4,)),
-    "embedding": (lambda w: F.embedding(ROWS, w), (2, 8)),
-    "embedding_bag": (lambda w: F.embedding_bag(ROWS.view(2, -1), w, mode="sum"), (2, 8)),
+    "embedding": (lambda w: F.embedding(ROWS.to(w.device), w), (2, 8)),
+    "embedding_bag": (lambda w: F.embedding_bag(ROWS.to(w.device).view(2, -1), w, mode="sum"), (2, 8)),
     "index": (lambda w: w[ROWS], (2, 8)),
     "avg_pool": (lambda x: F.avg_pool2d(x, 24, 1), (1, 40, 40)),
     "adaptive_avg_pool": (lambda x: F.adaptive_avg_pool3d(x, 2), (1, 24, 24, 24)),
     "max_pool": (lambda x: F.max_pool2d(x, 31, 1, 15), (1, 32, 32)),
     "fold": (lambda x: F.fold(x, 32, 16), (256, 289)),
-    "nll_loss": (lambda x: F.nll_loss(x, ROWS, reduction="sum"), (3000, 2)),
+    "nll_loss": (lambda x: F.nll_loss(x, ROWS.to(x.device), reduction="sum"), (3000, 2)),
     "addmm": (torch.addmm, (32,), (32, 3000), (3000, 32)),
     "addbmm": (torch.addbmm, (8, 8), (300, 8, 8), (300, 8, 8)),
     "conv_transpose": (F.conv_transpose2d, (2, 32, 8, 8), (32, 4, 5, 5)),

@@ -53,6 +53,8 @@ def _compile_graph(original: Callable[..., Any], graph: Any, /, *args: Any, **kw
     def run(*inputs: Any) -> Any:
         tensors = tensors_in(*inputs)
         outer, marks.state.in_gpu_graph = marks.state.in_gpu_graph, is_named or marks.any_on_gpu(tensors)
+        if marks.state.in_gpu_graph:  # where a move may give back the tensor itself
+            marks.doubt(tensors)
         try:
             return marks.inherit(compiled(*inputs), tensors, is_named)
         finally:

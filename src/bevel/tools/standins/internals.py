@@ -20,6 +20,7 @@ PRIVATE = {
         _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _dispatch_keyset_full_after
         _dispatch_tls_set_dispatch_key_included""",
     "torch._C:_nn": "_parse_to",
+    "torch": "_pack_padded_sequence _pad_packed_sequence",
     "torch.autograd": "_engine_run_backward",
     "torch.cpu": "_is_avx512_bf16_supported",
     "torch.utils._device": "DeviceContext _device_constructors",
@@ -37,6 +38,16 @@ address_of = attrgetter("_cdata")  # a generator
 raw_impl_of = attrgetter("m.impl")  # a library, whose public `impl` would keep a script from registering its own kernel
 # Parts of PyTorch that only keep the device's state, and would get it wrong if told that there is no device.
 _TREATED_AS_SCRIPTS = ("torch.amp.autocast_mode", "torch.cuda.amp.common", "torch.random", "torch._library.custom_ops")
+# These pass a script's call on.
+_GO_BETWEENS = (
+    "bevel.tools.",
+    "torch.overrides",
+    "torch._tensor",
+    "torch.functional",
+    "torch.utils._device",
+    "torch.nn.functional",
+    "torch.nn.modules.",
+)
 
 
 def __getattr__(name: str) -> Any:
@@ -72,6 +83,14 @@ def asked_by_torch() -> bool:
     ):
         frame = frame.f_back
     return is_part_of_torch(frame.f_globals)
+
+
+def called_by_script() -> bool:
+    """Whether the program or one of its libraries chose this call's arguments, and neither PyTorch nor Bevel."""
+    frame = sys._getframe()
+    while (module := str(frame.f_globals.get("__name__"))).startswith(_GO_BETWEENS) and frame.f_back:
+        frame = frame.f_back
+    return module.partition(".")[0] not in ("torch", "bevel", "None")
 
 
 def is_part_of_torch(module_globals: dict[str, Any]) -> bool:

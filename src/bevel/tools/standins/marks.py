@@ -1,4 +1,8 @@
-"""Where a script believes a tensor to be. Every tensor lives on the CPU, and one "on the GPU" has a marked storage."""
+"""Where a script believes a tensor to be. Every tensor lives on the CPU, and one "on the GPU" has a marked storage.
+
+A tensor with no mark may yet belong to the device, if PyTorch made it out of sight. So those that are surely on the
+host have a mark of their own.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,10 @@ from bevel.tools.standins.internals import DisableTorchFunction
 from bevel.tools.standins.triton_ascend import use_npu
 
 GPU = torch.device("cuda", 0)
-_MARK, _PINNED = "_stands_in_for_gpu", "_stands_in_for_pinned"
+# True answers to `tensor.device`, which are known again by their identity when they come back as `device=`.
+GPU_IN_TRUTH, PERHAPS_HOST = torch.device("cpu"), torch.device("cpu")
+_MARK, _PINNED, _ON_HOST = "_stands_in_for_gpu", "_stands_in_for_pinned", "_is_surely_on_host"
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class _State(threading.local):
@@ -95,6 +102,20 @@ def is_marked(tensor: Any) -> bool:
         return getattr(_holder(tensor), _MARK, state.in_gpu_backward)
 
 
+def is_surely_on_host(tensor: Any) -> bool:
+    """Whether a GPU could not reach it: the script made it on the host, or from such tensors, and did not pin it."""
+    with DisableTorchFunction():
+        holder = _holder(tensor)
+    return getattr(holder, _ON_HOST, False) and not hasattr(holder, _PINNED)
+
+
+def true_device(tensor: Any) -> Any:
+    with DisableTorchFunction():
+        if type(tensor) not in _PLAIN or not tensor.is_cpu or getattr(_holder(tensor), _ON_HOST, False):
+            return tensor.device
+    return GPU_IN_TRUTH if is_marked(tensor) else PERHAPS_HOST
+
+
 def any_on_gpu(tensors: list[Any]) -> bool:
     with DisableTorchFunction():
         return True in [getattr(_holder(tensor), _MARK, state.in_gpu_backward) for tensor in tensors]
@@ -131,7 +152,7 @@ def restore_storage(storage: Any, location: str) -> Any:
     return storage
 
 
-def mark(result: Any, on_gpu: bool = True) -> Any:
+def mark(result: Any, on_gpu: bool = True, is_sure: bool = False) -> Any:
     global any_marked
     any_marked |= on_gpu
     if on_gpu and _named == {"cuda"}:
@@ -139,8 +160,25 @@ def mark(result: Any, on_gpu: bool = True) -> Any:
     with DisableTorchFunction():
         for tensor in tensors_in(result):
             if tensor.is_cpu:
-                setattr(_holder(tensor), _MARK, on_gpu)
+                is_on_host = is_sure and not (on_gpu or state.in_gpu_graph) and type(tensor) in _PLAIN
+                vars(_holder(tensor)).update({_MARK: on_gpu, _ON_HOST: is_on_host})
     return result
+
+
+def mark_on_host(result: Any, inputs: list[Any]) -> Any:
+    """What is computed on the host is surely there, if all its inputs are."""
+    if outputs := tensors_in(result):
+        with DisableTorchFunction():
+            if False not in [getattr(_holder(tensor), _ON_HOST, False) for tensor in inputs]:
+                mark([tensor for tensor in outputs if not hasattr(_holder(tensor), _MARK)], False, is_sure=True)
+    return result
+
+
+def doubt(tensors: list[Any]) -> None:
+    """These may have gone to the device unseen."""
+    with DisableTorchFunction():
+        for tensor in tensors:
+            vars(_holder(tensor)).pop(_ON_HOST, None)
 
 
 def inherit(result: Any, inputs: list[Any], on_gpu: bool = False) -> Any:
@@ -152,6 +190,7 @@ def inherit(result: Any, inputs: list[Any], on_gpu: bool = False) -> Any:
             sources, by_default = [*map(_holder, inputs)], state.in_gpu_backward
             on_gpu |= True in [getattr(source, _MARK, by_default) for source in sources]
             for tensor in outputs if on_gpu or by_default else ():
-                if id(holder := _holder(tensor)) not in map(id, sources) and tensor.is_cpu:
+                is_new = id(holder := _holder(tensor)) not in map(id, sources)
+                if is_new and tensor.is_cpu and not getattr(holder, _ON_HOST, False):
                     setattr(holder, _MARK, on_gpu)
     return result

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import pkgutil
+import re
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -18,8 +19,8 @@ from bevel.driver.launch import Launcher
 from bevel.frontends.triton import device as triton_device
 from bevel.frontends.triton.ascend_mode import MODE
 from bevel.runtime.tensors import IS_A_BASE
-from bevel.tools.standins import accumulation, autocast, compiling, internals, marks
-from bevel.tools.standins.internals import DisableTorchFunction, asked_by_torch, wrap
+from bevel.tools.standins import accumulation, autocast, compiling, internals, marks, mixing
+from bevel.tools.standins.internals import DisableTorchFunction, asked_by_torch, called_by_script, wrap
 from bevel.tools.standins.marks import GPU, is_marked, mark, names_gpu, tensors_in
 
 _Tensor = torch.Tensor
@@ -31,24 +32,35 @@ _ANSWERS: dict[object, Callable[[], object]] = {
 }
 _is_autocast_enabled = torch.is_autocast_enabled  # before `autocast` wraps it
 _MAY_NOT_COPY = (_Tensor.to, torch.as_tensor, torch.asarray)
+# A tensor among their arguments stands for a number, unless it is the data.
+_FACTORIES = {x for x in internals.device_constructors() if not re.search("sparse|nested", x.__name__)}
+_CONVERSIONS = (torch.tensor, torch.as_tensor, torch.asarray)
 # `bevel check` hooks in here. The last one wraps each call: it gets what makes the call, and then that one's arguments.
 watchers: list[Callable[..., Any]] = []
 
 
-def _placed(result: Any, source: Any, on_gpu: bool) -> Any:
+def _is_gpu(device: object) -> bool:
+    return device is marks.GPU_IN_TRUTH or names_gpu(device)
+
+
+def _is_sure(device: object) -> bool:
+    return device is not marks.PERHAPS_HOST and called_by_script()
+
+
+def _placed(result: Any, source: Any, device: object) -> Any:
     """The result of moving `source`. PyTorch saw no move, so it may not have copied."""
     if not isinstance(result, _Tensor) or not result.is_cpu:
         return result
-    is_tensor = isinstance(source, _Tensor)
+    is_tensor, on_gpu = isinstance(source, _Tensor), _is_gpu(device)
     was_on_gpu = is_tensor and is_marked(source)
     result = _as_the_device_holds(result) if on_gpu else result
     if result is source and was_on_gpu != on_gpu:
-        result = result.clone()
+        result = _call(_Tensor.clone, (result,), {}, on_gpu)
     elif on_gpu and not is_tensor:  # it may share the memory of an array
         result = result.detach().clone().requires_grad_(result.requires_grad)
     if was_on_gpu != on_gpu and result.grad_fn:
         result.grad_fn.register_prehook(functools.partial(_move_back, was_on_gpu))
-    return mark(result, on_gpu)
+    return mark(result, on_gpu, not on_gpu and _is_sure(device))
 
 
 def _as_the_device_holds(tensor: Any) -> Any:
@@ -75,15 +87,30 @@ def _move(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     source, where = args[0], args[1] if len(args) > 1 else None
     if func is _Tensor.cuda or func is _Tensor.cpu:
         on_gpu = func is _Tensor.cuda and (marks.device_of_marked() is marks.NPU or names_gpu("cuda"))
-        return _placed(source.to("cpu", memory_format=kwargs.get("memory_format")), source, on_gpu)
+        return _placed(source.to("cpu", memory_format=kwargs.get("memory_format")), source, GPU if on_gpu else "cpu")
     if isinstance(where, _Tensor):
-        return _placed(func(*args, **kwargs), source, is_marked(where))
-    on_gpu = names_gpu(where)
-    result = _placed(func(source, "cpu" if on_gpu else where, *args[2:], **kwargs), source, on_gpu)
+        return _placed(_call(func, args, kwargs, is_marked(where)), source, _device_of(where))
+    on_gpu = _is_gpu(where)
+    result = _placed(_call(func, (source, "cpu" if on_gpu else where, *args[2:]), kwargs, on_gpu), source, where)
     return marks.pin(result) if kwargs.get("non_blocking") and not on_gpu and is_marked(source) else result
 
 
+def _device_of(tensor: Any) -> Any:
+    return GPU if is_marked(tensor) else marks.true_device(tensor)
+
+
+def _parse_to(*args: Any, **kwargs: Any) -> Any:
+    """For `Module.to`."""
+    device, *rest = internals.parse_to(*map(_as_cuda, args), **{name: _as_cuda(x) for name, x in kwargs.items()})
+    where = args[0] if args else kwargs.get("device", kwargs.get("tensor"))
+    if isinstance(where, _Tensor):
+        return _device_of(where), *rest
+    return where if type(where) is torch.device else device, *rest
+
+
 def _device(*args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and type(args[0]) is torch.device:
+        return args[0]
     if len(args) == 1 and type(args[0]) is int:
         return torch.device("cuda", args[0])
     args = (kwargs.pop("type"), *args) if "type" in kwargs else args
@@ -125,9 +152,11 @@ def _dispatch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     if func is torch.device:
         return _device(*args, **kwargs)
     if func is internals.parse_to:
-        return func(*map(_as_cuda, args), **{name: _as_cuda(value) for name, value in kwargs.items()})
+        return _parse_to(*args, **kwargs)
     if func is _Tensor.as_strided or func is torch.as_strided:
         return _note_if_a_base(marks.inherit(func(*args, **kwargs), tensors_in(*args, *kwargs.values())))
+    if func is _Tensor.type and len(args) > 1 and not isinstance(args[1], torch.dtype | None):
+        return _placed(func(*args, **kwargs), args[0], marks.PERHAPS_HOST)
     if func is _Tensor.is_pinned:
         return marks.is_pinned(args[0])
     if func is _Tensor.pin_memory:
@@ -139,13 +168,43 @@ def _dispatch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     if func is _Tensor.cuda or func is _Tensor.cpu or (by_position and not isinstance(args[1], torch.dtype | None)):
         return _move(func, args, kwargs)
     if device is not None:
-        on_gpu = names_gpu(device)
+        on_gpu = _is_gpu(device)
         result = _call(func, args, {**kwargs, "device": "cpu"} if on_gpu else kwargs, on_gpu)
-        return _placed(result, args[0] if args else None, on_gpu) if func in _MAY_NOT_COPY else mark(result, on_gpu)
-    if not marks.any_marked:
-        return func(*args, **kwargs)
-    tensors = tensors_in(*args, *kwargs.values())
-    on_gpu = marks.any_on_gpu(tensors)
+        if func in _MAY_NOT_COPY:
+            return _placed(result, args[0] if args else None, device)
+        return mark(result, on_gpu, not on_gpu and _is_sure(device))
+    return _compute(func, args, kwargs)
+
+
+def _takes_only_numbers(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    data = args[0] if args else kwargs.get("data", kwargs.get("obj"))
+    return func in _FACTORIES and kwargs.get("out") is None and not (func in _CONVERSIONS and isinstance(data, _Tensor))
+
+
+def _stays_on_host(tensors: list[Any]) -> bool:
+    """As `host.repeat(count)` does, for a count on the device."""
+    first = tensors[0]
+    return marks.is_surely_on_host(first) and first.dim() > 0 and not any(x.dim() for x in tensors if is_marked(x))
+
+
+def _place_exceptions(func: Callable[..., Any], args: tuple[Any, ...], result: Any) -> None:
+    """The results of a call on the device that are not on the device."""
+    if func is torch.autograd.grad:
+        for gradient, tensor in zip(result, args[1]):
+            if isinstance(tensor, _Tensor) and not is_marked(tensor):
+                mark(gradient, False)
+    elif func is internals.pack_padded_sequence or func is internals.pad_packed_sequence:
+        mark(result[1], False)
+
+
+def _compute(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call that names no device."""
+    tensors = [] if _takes_only_numbers(func, args, kwargs) else tensors_in(*args, *kwargs.values())
+    on_gpu = marks.any_marked and marks.any_on_gpu(tensors)
+    if on_gpu and len(tensors) > 1:
+        mixing.refuse_mixture(func, tensors)
+        if _stays_on_host(tensors):
+            return func(*args, **kwargs)
     if on_gpu and func is _Tensor.__setitem__ and marks.device_of_marked() is marks.NPU:
         args = *args[:2], _cast_unchecked(args[2], args[0].dtype)
     if on_gpu and func in accumulation.ADDITIONS and accumulation.has_number_to_keep(func, args, kwargs):
@@ -153,7 +212,11 @@ def _dispatch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     result = _call(func, args, kwargs, on_gpu)
     if on_gpu and (func is _Tensor.to or func is _Tensor.double):
         result = _as_the_device_holds(result)
-    return marks.inherit(result, tensors) if on_gpu or marks.state.in_gpu_backward else result
+    if on_gpu:
+        _place_exceptions(func, args, marks.inherit(result, tensors))
+    elif tensors or (func in _FACTORIES and called_by_script()):
+        marks.mark_on_host(result, tensors)
+    return marks.inherit(result, tensors) if marks.state.in_gpu_backward and not on_gpu else result
 
 
 class StandInMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -161,7 +224,9 @@ class StandInMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if torch.compiler.is_dynamo_compiling():
             return compiling.traced(func, args, kwargs or {})
         if func in _ANSWERS:
-            return _ANSWERS[func]() if is_marked(args[0]) and not asked_by_torch() else func(*args)
+            if is_marked(args[0]) and not asked_by_torch():
+                return _ANSWERS[func]()
+            return marks.true_device(args[0]) if func == _Tensor.device.__get__ else func(*args)
         if watchers:
             return watchers[-1](_dispatch, func, args, kwargs or {})
         return _dispatch(func, args, kwargs or {})
