@@ -99,7 +99,8 @@ def by_triton(launcher: Any) -> Binary:
     from triton.backends.compiler import GPUTarget
 
     options = {name: getattr(launcher.metadata, name) for name in ("num_warps", "num_stages", "maxnreg")}
-    start, kernel = time.perf_counter(), triton.compile(launcher.src, GPUTarget("cuda", 90, 32), options)
+    with mock.patch("bevel.frontends.triton.device.stands_in", False):  # or this card's kernels would go to Bevel
+        start, kernel = time.perf_counter(), triton.compile(launcher.src, GPUTarget("cuda", 90, 32), options)
     facts = 32 * kernel.metadata.num_warps, kernel.metadata.shared, time.perf_counter() - start
     return Binary(kernel.asm["cubin"], kernel.asm["ttgir"], *facts)
 

@@ -43,7 +43,7 @@ def a_script_for_a_gpu_meets_tritons_own_rules():
         from triton.language.extra.cann.extension import insert_slice
     except ImportError:
         insert_slice = None
-    assert insert_slice and triton.runtime.driver.active.get_current_target().backend == "cpu"
+    assert insert_slice and triton.runtime.driver.active.get_current_target().backend == "cuda"
     assert total_of_hundreds(4, 0) == 400 and not torch.ones(1, device=0).is_npu and not hasattr(tl, "extract_slice")
     with pytest.raises(triton.CompilationError, match="power of 2"):
         total_of_hundreds(3, 0)

@@ -2,9 +2,11 @@
 
 import concurrent.futures
 import copy
+import ctypes
 import io
 import itertools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -19,6 +21,7 @@ import torch.utils.checkpoint
 import triton
 import triton.language as tl
 import triton.testing
+from triton.backends.compiler import GPUTarget
 
 import bevel
 from bevel.tools.standins import internals, marks
@@ -44,6 +47,31 @@ def double(x):
 
 def on_gpu():
     return torch.randn(4, 4, device="cuda")
+
+
+@check
+def every_library_sees_the_card_that_was_asked_for():
+    """This comes before any check names an NPU."""
+    driver, properties = triton.runtime.driver.active, torch.cuda.get_device_properties(0)
+    assert driver.get_current_target() == GPUTarget("cuda", 80, 32)
+    assert (properties.major, properties.minor) == torch.cuda.get_device_capability() == (8, 0)
+    assert (
+        properties.shared_memory_per_block_optin == driver.utils.get_device_properties(0)["max_shared_mem"] == 166_912
+    )
+    nvml, handle, major, minor = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
+    name, memory, byref = ctypes.create_string_buffer(96), (ctypes.c_uint64 * 3)(), ctypes.byref
+    statuses = [nvml.nvmlInit_v2(), nvml.nvmlDeviceGetHandleByIndex_v2(0, byref(handle))]
+    statuses += [nvml.nvmlDeviceGetCudaComputeCapability(handle, byref(major), byref(minor))]
+    statuses += [nvml.nvmlDeviceGetName(handle, name, 96), nvml.nvmlDeviceGetMemoryInfo(handle, memory)]
+    assert statuses == [0] * 5
+    assert (major.value, minor.value, name.value.decode(), memory[0]) == (
+        8,
+        0,
+        properties.name,
+        properties.total_memory,
+    )
+    failures = nvml.nvmlDeviceGetHandleByIndex_v2(1, byref(handle)), nvml.nvmlDeviceGetFanSpeed(handle, byref(major))
+    assert (*failures, nvml.nvmlDeviceGetName(handle, name, 4)) == (2, 3, 7)
 
 
 @check
@@ -169,11 +197,109 @@ def the_cuda_module():
     assert start.elapsed_time(end) > 0
     assert isinstance(stream, torch.cuda.Stream)
     assert isinstance(start, torch.cuda.Event)
-    assert (torch.cuda.is_available(), torch.cuda.device_count(), torch.cuda.get_device_capability()) == (1, 1, (8, 9))
+    assert (torch.cuda.is_available(), torch.cuda.device_count(), torch.cuda.get_device_capability()) == (1, 1, (8, 0))
     assert triton.testing.do_bench_cudagraph(lambda: double(x), rep=1) > 0
-    with pytest.raises(bevel.BevelError, match="CUDA graph") as refusal:
-        torch.cuda.CUDAGraph()
-    assert refusal.value.location.file == __file__
+    with torch.cuda.stream(stream):
+        assert torch.get_device_module().current_stream() is stream
+        assert torch._C._cuda_getCurrentRawStream(0) == stream.cuda_stream
+    assert torch.cuda.current_stream() is torch.cuda.default_stream()
+    assert isinstance(torch.Stream(), torch.Stream)
+    assert torch.Stream(device="cuda").record_event(torch.Event()).query()
+
+
+@check
+def other_cards_keep_nvidias_backend():
+    own, other = (triton.compiler.make_backend(GPUTarget("cuda", arch, 32)) for arch in (80, 90))
+    assert (type(own).__name__, type(other).__name__) == ("BevelBackend", "CUDABackend")
+    assert type(other)(own.target).target == own.target
+
+
+@check
+def integers_have_histograms():
+    values = torch.randint(-3, 20, (200,), device="cuda", dtype=torch.int32)
+    for bins, low, high in ((16, 0, 16), (4, -2, 14), (8, 0, 0)):
+        counts = torch.histc(values, bins, low, high)
+        assert (counts.dtype, counts.is_cuda) == (torch.int32, True)
+        assert counts.tolist() == np.histogram(values.cpu().numpy(), bins, (low, high) if high else None)[0].tolist()
+    with pytest.raises(RuntimeError, match="not implemented"):
+        values.cpu().histc()
+
+
+@check
+def a_graph_records_and_replays():
+    x, total, scale = torch.ones(4, device="cuda"), torch.zeros(4, device="cuda"), torch.tensor(3.0)
+    index, pinned, calls = torch.full((4,), 99, device="cuda"), torch.ones(4).pin_memory(), []
+
+    @torch.library.custom_op("checks::counted", mutates_args=(), device_types="cuda")
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(torch.cuda.is_current_stream_capturing())
+        return double(x)
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = counted(double(x)[index] * scale) + pinned.to("cuda", torch.half, non_blocking=True)
+        total[1:] += y[1:] + F.one_hot(index, 4).sum(0)[1:]
+        double_kernel[(1,)](total, total, 1 + torch.ones(2).sum().int().item(), 64)
+        noise = torch.rand(4, device="cuda")
+    assert (total.tolist(), calls, y.is_cuda) == ([0] * 4, [True], True)
+    x.copy_(torch.arange(4)), index.copy_(torch.arange(4).flip(0)), scale.fill_(5), pinned.fill_(2)
+    x.data = x + 100  # the graph keeps the old address
+    graph.replay()
+    first = noise.clone()
+    assert (y.tolist(), total.tolist()) == ([38, 26, 14, 2], [0, 54, 30, 3])
+    graph.replay()
+    assert (total.tolist(), calls) == ([0, 162, 90, 6], [True])
+    assert not torch.equal(first, noise)
+
+
+@check
+def a_graph_holds_a_step_of_training():
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.LayerNorm(4), torch.nn.GELU()
+    model, x, labels = torch.nn.Sequential(*layers).cuda(), on_gpu(), torch.arange(4, device="cuda")
+    twin = copy.deepcopy(model)
+    optimisers = {each: torch.optim.Adam(each.parameters(), capturable=True) for each in (model, twin)}
+
+    def step(each):
+        optimisers[each].zero_grad()
+        with torch.autocast("cuda"):
+            loss = F.cross_entropy(each(x), labels)
+        loss.backward()
+        optimisers[each].step()
+
+    step(model), step(twin)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step(model)
+    for _ in range(2):
+        x.normal_(), graph.replay(), step(twin)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    graphed = torch.cuda.make_graphed_callables(lambda y: y.sin(), (on_gpu().requires_grad_(),), num_warmup_iters=1)
+    graphed(x.requires_grad_()).sum().backward()
+    torch.testing.assert_close(x.grad, x.cos())
+
+
+@check
+def nothing_may_wait_during_capture():
+    x, host = on_gpu(), torch.ones(4, 4)
+    waits = [x.sum().item, x.tolist, x.cpu, x.nonzero, host.cuda, torch.cuda.synchronize, lambda: x[x > 0]]
+    waits += [lambda: x.copy_(host), lambda: torch.tensor([1], device="cuda"), lambda: bool(x[0, 0])]
+    for wait in waits:
+        with pytest.raises(RuntimeError, match="is capturing"), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            wait()
+        with pytest.raises(RuntimeError, match="successful capture"):
+            graph.replay()
+    with pytest.raises(RuntimeError, match="capturable"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        torch.optim.Adam([x]).step()
+
+
+@check
+def replayed_launches_are_checked():
+    x, y = torch.ones(4, device="cuda"), torch.zeros(8, device="cuda")
+    with bevel.checking(raises=False) as checker:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            double_kernel[(1,)](x, y, 8, 64)
+        assert not checker.findings
+        graph.replay()
+    assert [finding.kind for finding in checker.findings] == ["out-of-bounds"]
 
 
 @check
@@ -526,7 +652,8 @@ def test_only_one_file_names_private_modules_of_pytorch():
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
     report = tmp_path_factory.mktemp("standins") / "failures.json"
-    subprocess.run([sys.executable, "-m", "bevel", "run", __file__, report], check=True, timeout=600)
+    command = [sys.executable, "-W", "error", "-m", "bevel", "run", __file__, report]
+    subprocess.run(command, env=os.environ | {"BEVEL_GPU": "sm_80"}, check=True, timeout=600)
     return json.loads(report.read_text())
 
 

@@ -22,6 +22,11 @@ class Card(NamedTuple):
     def shared_bytes(self, resident_blocks: int = 1) -> int:
         return 1024 * (_SHARED_KIB.get(self.capability, 100) // resident_blocks - 1)
 
+    @property
+    def resident_threads(self) -> int:
+        """Of one multiprocessor."""
+        return 2048 if self.capability in (80, 90, 100, 103) else 1536
+
 
 def card_named(name: str) -> Card:
     found = re.fullmatch(r"sm_(\d{2,3})a?", name)

@@ -79,7 +79,7 @@ def _has_workers(tuner: Any) -> bool:
     if not isinstance(inner, JITFunction):  # another wrapper may do more than launch, as an autotuner does
         return False
     is_bevels = getattr(driver.active, "launcher_cls", None) is TritonLauncher
-    return is_bevels and driver.active.get_current_target().backend == "cuda" and workers.are_available()
+    return is_bevels and not is_host(driver.active.get_current_target()) and workers.are_available()
 
 
 class _Unlaunched(Exception):

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import time
 
 from bevel.frontends.triton.ascend_mode import MODE
+from bevel.runtime.cards import Card, stand_in_card
 from bevel.runtime.threads import thread_count
 
-torch_device_name = "cpu"  # the stand-ins of `bevel run` change this once a script has asked for a GPU
-SHARED_MEMORY = 101_376  # what a consumer Ampere card reports: libraries then choose their modest, portable tiles
+stands_in = False  # for a GPU, as under `bevel run`
+NAME, UUID = "Bevel CPU", "be7e1000-0000-4000-8000-000000000000"
+_SHARED_BYTES = 101_376  # what a consumer card reports: libraries then choose their modest, portable tiles
+
+
+@functools.cache  # libraries keep what they have been told
+def card() -> Card:
+    return stand_in_card()
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 class Event:
@@ -42,7 +55,7 @@ class Utilities:
     def get_device_properties(self, device: object = None) -> dict[str, int]:
         return {
             "multiprocessor_count": thread_count(),
-            "max_shared_mem": SHARED_MEMORY,
+            "max_shared_mem": card().shared_bytes() if stands_in else _SHARED_BYTES,
             "max_num_regs": 65_536,
             "warpSize": 32,
             "sm_clock_rate": 1_000_000,

@@ -13,6 +13,7 @@ from triton.runtime.errors import OutOfResources
 from bevel.driver.launch import Launcher
 from bevel.errors import BevelError, OutOfRoom, calling_line
 from bevel.frontends.triton import compat, deferral, internals
+from bevel.frontends.triton.options import is_host
 from bevel.frontends.triton.stages import source_of
 from bevel.runtime.gpu import Binary
 from bevel.runtime.program import Shortcut, Source
@@ -76,7 +77,8 @@ class TritonLauncher:
         self.launcher: Launcher | None = None
         self.positions: dict[int, list[int]] = {}  # for each count of arguments, the run-time ones, if all are plain
         self.shortcuts: dict[tuple[int, str], type] = {}
-        self.until_shortcut = 2 if metadata.target.backend == "cuda" else -1  # many kernels are launched only once
+        is_gpu = metadata.target.backend == "cuda" and not is_host(metadata.target)
+        self.until_shortcut = 2 if is_gpu else -1  # many kernels are launched only once
 
     def __call__(
         self,

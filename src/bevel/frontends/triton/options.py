@@ -92,6 +92,10 @@ def _ascend_options() -> type[Options]:
 
 def is_host(target: Any) -> bool:
     """Whether this target of Triton's is the one that Bevel's driver gives where it has no GPU."""
+    if target.backend == "cuda":
+        from bevel.frontends.triton import device
+
+        return bool(device.stands_in and target.arch == device.card().capability)
     return bool(target.arch == ARCH or (MODE.is_on and target.backend == "npu"))
 
 

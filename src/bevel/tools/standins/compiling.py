@@ -52,13 +52,10 @@ def _compile_graph(original: Callable[..., Any], graph: Any, /, *args: Any, **kw
     @functools.wraps(compiled)
     def run(*inputs: Any) -> Any:
         tensors = tensors_in(*inputs)
-        outer, marks.state.in_gpu_graph = marks.state.in_gpu_graph, is_named or marks.any_on_gpu(tensors)
-        if marks.state.in_gpu_graph:  # where a move may give back the tensor itself
+        if on_gpu := is_named or marks.any_on_gpu(tensors):  # there a move may give back the tensor itself
             marks.doubt(tensors)
-        try:
+        with marks.on_device(on_gpu):
             return marks.inherit(compiled(*inputs), tensors, is_named)
-        finally:
-            marks.state.in_gpu_graph = outer
 
     return run
 

@@ -77,14 +77,6 @@ class GpuGenerator(_Real):  # type: ignore[misc]
 DEFAULT = GpuGenerator()
 
 
-class _AnyGenerator(type(_Real)):  # type: ignore[misc]
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, _Real)
-
-    def __call__(cls, device: object = "cpu") -> Any:
-        return GpuGenerator() if names_gpu(device) else _Real(device)
-
-
 def _draw(operator: Any, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     arguments = dispatcher.by_name(operator, args, kwargs)
     if (given := arguments.get("generator")) is not None:
@@ -125,7 +117,9 @@ class _InitializedCuda:
 
 def install() -> None:
     DEFAULT.seed()
-    torch.Generator = _AnyGenerator("Generator", (_Real,), {"__module__": "torch"})
+    internals.wrap_class(
+        torch, "Generator", lambda real, device="cpu": GpuGenerator() if names_gpu(device) else real(device)
+    )
     torch.cuda.default_generators = (DEFAULT,)
     for name, stand_in in _FUNCTIONS.items():
         wrap(torch.cuda.random, name, lambda real, *args, stand_in=stand_in, **kwargs: stand_in(*args, **kwargs))

@@ -23,6 +23,8 @@ PRIVATE = {
     "torch": "_pack_padded_sequence _pad_packed_sequence",
     "torch.autograd": "_engine_run_backward",
     "torch.cpu": "_is_avx512_bf16_supported",
+    "torch.optim.optimizer": "_get_capturable_supported_devices",
+    "torch.utils._python_dispatch": "TorchDispatchMode",
     "torch.utils._device": "DeviceContext _device_constructors",
     "torch.utils.checkpoint": "_get_device_module _infer_device_type",
     "torch._guards": "TracingContext",
@@ -37,7 +39,13 @@ schema_of, keyed_call_of = attrgetter("_schema"), attrgetter("_op_dk")  # an ope
 address_of = attrgetter("_cdata")  # a generator
 raw_impl_of = attrgetter("m.impl")  # a library, whose public `impl` would keep a script from registering its own kernel
 # Parts of PyTorch that only keep the device's state, and would get it wrong if told that there is no device.
-_TREATED_AS_SCRIPTS = ("torch.amp.autocast_mode", "torch.cuda.amp.common", "torch.random", "torch._library.custom_ops")
+_TREATED_AS_SCRIPTS = (
+    "torch.amp.autocast_mode",
+    "torch.cuda.graphs",
+    "torch.cuda.amp.common",
+    "torch.random",
+    "torch._library.custom_ops",
+)
 # These pass a script's call on.
 _GO_BETWEENS = (
     "bevel.tools.",
@@ -63,6 +71,28 @@ def __getattr__(name: str) -> Any:
 def wrap_private(name: str, around: Callable[..., Any]) -> None:
     __getattr__(name)
     wrap(pkgutil.resolve_name(_HOMES[name][0]), _HOMES[name][1], around)
+
+
+def add_private(name: str, function: Callable[..., Any]) -> None:
+    """One of the functions that only PyTorch's builds for CUDA have."""
+    setattr(sys.modules["torch._C"], name, function)
+
+
+def wrap_class(owner: Any, name: str, around: Callable[..., Any], *kin: type) -> None:
+    """Like `wrap`, for a class written in C. What takes its place serves as a base, and as the type of `kin` too."""
+    real = getattr(owner, name)
+
+    class Facade(type(real)):  # type: ignore[misc]
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, (real, *kin)) if cls is facade else bool(super().__instancecheck__(instance))
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return issubclass(other, real) if cls is facade else bool(super().__subclasscheck__(other))
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return around(real, *args, **kwargs) if cls is facade else super().__call__(*args, **kwargs)
+
+    setattr(owner, name, facade := Facade(name, (real,), {"__module__": owner.__name__}))
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:

@@ -6,8 +6,9 @@ host have a mark of their own.
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ class _State(threading.local):
 
     in_gpu_backward = False  # autograd's gradients; there a tensor with no mark counts as on the device
     in_gpu_call = False  # the temporaries of one of PyTorch's functions
-    in_gpu_graph = False  # the tensors inside a compiled graph
+    in_gpu_graph = False  # the tensors inside a compiled graph, or a CUDA graph
 
 
 state = _State()
@@ -124,6 +125,16 @@ def any_on_gpu(tensors: list[Any]) -> bool:
 def runs_on_gpu(tensors: list[Any]) -> bool:
     """Whether an operator with these arguments belongs to the device."""
     return state.in_gpu_call or state.in_gpu_graph or any_on_gpu(tensors)
+
+
+@contextlib.contextmanager
+def on_device(on_gpu: bool = True) -> Iterator[None]:
+    """For a graph, all of whose operators belong to one place."""
+    outer, state.in_gpu_graph = state.in_gpu_graph, on_gpu
+    try:
+        yield
+    finally:
+        state.in_gpu_graph = outer
 
 
 def is_pinned(tensor: Any) -> bool:

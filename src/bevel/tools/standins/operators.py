@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from bevel.tools.standins import internals, marks
+from bevel.tools.standins import capture, internals, marks
 from bevel.tools.standins.dispatcher import AFTER_SELECT, Key, key_of_kernel, operator_named
 from bevel.tools.standins.internals import asked_by_torch, wrap
 from bevel.tools.standins.tensors import StandInMode
@@ -59,9 +59,11 @@ def _register(original: Kernel, library: Any, op_name: Any, fn: Kernel, dispatch
         original(library, op_name, fn, dispatch_key, **options)
         return
     original(library, op_name, _watched(fn), dispatch_key, **options)
+    name = (op_name if isinstance(op_name, str) else op_name.name()).rpartition("::")[2]
+    if library.ns != "aten" and key != "AutocastCUDA":
+        capture.python_operators.add(f"{library.ns}::{name.partition('.')[0]}")
     if key in _DEVICES:
-        name = op_name if isinstance(op_name, str) else op_name.name()
-        _route(library, name.rpartition("::")[2], _watched(fn), options.get("with_keyset", False))
+        _route(library, name, _watched(fn), options.get("with_keyset", False))
 
 
 def install() -> None:

@@ -16,10 +16,9 @@ from typing import Any
 import torch
 
 from bevel.driver.launch import Launcher
-from bevel.frontends.triton import device as triton_device
 from bevel.frontends.triton.ascend_mode import MODE
 from bevel.runtime.tensors import IS_A_BASE
-from bevel.tools.standins import accumulation, autocast, compiling, internals, marks, mixing
+from bevel.tools.standins import accumulation, autocast, capture, compiling, internals, marks, mixing
 from bevel.tools.standins.internals import DisableTorchFunction, asked_by_torch, called_by_script, wrap
 from bevel.tools.standins.marks import GPU, is_marked, mark, names_gpu, tensors_in
 
@@ -227,6 +226,8 @@ class StandInMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             if is_marked(args[0]) and not asked_by_torch():
                 return _ANSWERS[func]()
             return marks.true_device(args[0]) if func == _Tensor.device.__get__ else func(*args)
+        if (recorder := capture.state.recorder) and func is not _Tensor.data_ptr:  # nothing is computed until a replay
+            return recorder.call(_dispatch, func, args, kwargs or {})
         if watchers:
             return watchers[-1](_dispatch, func, args, kwargs or {})
         return _dispatch(func, args, kwargs or {})
@@ -258,7 +259,7 @@ def _default_device(
 ) -> Any:
     """`torch.set_default_device` and `with torch.device(...)` fill in the device after our mode has had its turn."""
     kwargs = kwargs or {}
-    if names_gpu(context.device) and func in internals.device_constructors() and kwargs.get("device") is None:
+    if _is_gpu(context.device) and func in internals.device_constructors() and kwargs.get("device") is None:
         return _dispatch(func, args, {**kwargs, "device": GPU})
     return original(context, func, types, args, kwargs)
 
@@ -268,7 +269,6 @@ def _get_default_device(original: Callable[[], Any]) -> Any:
 
 
 def install() -> None:
-    triton_device.torch_device_name = str(GPU)
     wrap(Launcher, "launch", marks.unwatched)
     internals.wrap_private("engine_run_backward", _watched_backward)
     wrap(threading.Thread, "start", _start_watched)

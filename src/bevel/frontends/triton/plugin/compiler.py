@@ -29,7 +29,7 @@ class BevelBackend(compiler.BaseBackend):  # type: ignore[misc]
         super().__init__(target)
         guarded_cache.install()
         internals.identify_triton_quickly()
-        self.is_gpu = target.backend == "cuda"
+        self.is_gpu = target.backend == "cuda" and not is_host(target)
         self.is_deferring = self.is_gpu and deferral.is_deferring.get()
 
     @property
@@ -46,7 +46,7 @@ class BevelBackend(compiler.BaseBackend):  # type: ignore[misc]
 
         has_other = "cpu" in backends and backends["cpu"].compiler.supports_target(target)
         if target.backend == "cuda":
-            return takes_the_gpu()
+            return is_host(target) or takes_the_gpu()
         return bool(is_host(target) or (target.backend == "cpu" and not has_other))
 
     def hash(self) -> str:

@@ -49,7 +49,11 @@ class BevelDriver(driver.DriverBase):  # type: ignore[misc]
             cls._asking_others = False
 
     def get_current_target(self) -> Any:
-        return compiler.GPUTarget("npu", MODE.chip_name, 0) if MODE.uses_npu else self._target
+        if MODE.uses_npu:
+            return compiler.GPUTarget("npu", MODE.chip_name, 0)
+        return (
+            compiler.GPUTarget("cuda", self._device.card().capability, 32) if self._device.stands_in else self._target
+        )
 
     def get_current_device(self) -> int:
         return 0
@@ -61,7 +65,8 @@ class BevelDriver(driver.DriverBase):  # type: ignore[misc]
         return 0
 
     def get_active_torch_device(self) -> Any:
-        return importlib.import_module("torch").device("npu:0" if MODE.uses_npu else self._device.torch_device_name)
+        name = "npu:0" if MODE.uses_npu else "cuda:0" if self._device.stands_in else "cpu"
+        return importlib.import_module("torch").device(name)
 
     def get_device_interface(self) -> Any:
         return self._device
