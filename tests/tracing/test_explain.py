@@ -6,8 +6,11 @@ from trace_harness import SOURCE, centre, launcher, watched
 
 import bevel
 import bevel.language as T
+from bevel.errors import Location
+from bevel.ir.nodes import Kernel, Region
 from bevel.targets.cpu.machine import cpu_named
 from bevel.tools.trace import lanes, terminal
+from bevel.tools.trace.annotated import Annotated
 
 WIDTH = cpu_named("native").streaming_bytes // 4
 UNLESS_A_RUN = "; a vector whose lanes turn out to be neighbours goes whole"
@@ -170,3 +173,9 @@ def test_each_launch_of_a_call_is_seen_and_a_loop_may_have_a_run_time_count():
     for trace, share in zip(session.traces, ("80.0%", "60.0%"), strict=True):
         assert any(note.topic == "live lanes" and note.text.startswith(share) for note in trace.notes)
         assert trace.verified().startswith("verified")
+
+
+def test_a_docstring_is_cut_to_its_first_line(tmp_path):
+    (file := tmp_path / "k.py").write_text('def k(x):\n    """\n    Sums.\n\n    At length.\n    """\n    store(x)\n')
+    (lines,) = Annotated(Kernel("k", Region((), ()), loc=Location(str(file), 1)), []).functions
+    assert [(x.number, x.text) for x in lines] == [(1, "def k(x):"), (2, '    """Sums. ..."""'), (7, "    store(x)")]

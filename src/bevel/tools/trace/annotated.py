@@ -38,12 +38,23 @@ class Annotated:
         self.general = by_line[None]
         locs = [kernel.loc, *(op.loc for op in kernel.body.walk()), *(note.loc for note in notes)]
         self.functions = [
-            [
-                SourceLine(file, n, linecache.getline(file, n).rstrip().expandtabs(4), _merged(by_line[file, n]))
-                for n in range(start, end + 1)
-            ]
+            [SourceLine(file, n, text, _merged(by_line[file, n])) for n, text in _lines(file, start, end).items()]
             for file, start, end in _spans([place for loc in dict.fromkeys(locs) for place in call_chain(loc)])
         ]
+
+
+def _lines(file: str, start: int, end: int) -> dict[int, str]:
+    """By number. A docstring of several lines is cut to its first."""
+    lines = {n: linecache.getline(file, n).rstrip().expandtabs(4) for n in range(start, end + 1)}
+    for node in syntax_of(file):
+        if isinstance(node, ast.FunctionDef) and start <= node.lineno <= end and (text := ast.get_docstring(node)):
+            first, last = node.body[0].lineno, node.body[0].end_lineno or 0
+            if node.lineno < first < last and all(x.lineno > last for x in node.body[1:]):
+                indent = len(lines[first]) - len(lines[first].lstrip())
+                lines = {n: line for n, line in lines.items() if not first < n <= last}
+                summary, *rest = text.strip().splitlines() or [""]
+                lines[first] = " " * indent + f'"""{summary}{" ..." * bool(rest)}"""'
+    return lines
 
 
 def _spans(places: Sequence[Location]) -> list[tuple[str, int, int]]:
