@@ -70,6 +70,7 @@ def _compile(kernel: Kernel, options: Options, is_checked: bool) -> cache.Entry:
     kernel = lower(kernel, PIPELINE, options)
     module = emitter.emit(kernel, options)
     facts = {
+        "name": kernel.name,
         "signature": [dtype.name for dtype in kernel.attrs["signature"]],
         "scratch": kernel.attrs["scratch"],
         "cost": _cost_of_a_program(kernel),
@@ -114,7 +115,7 @@ class Executable:
         self.pool.look_for_openmp()
         self.pack = Packer([dtype_named(name) for name in facts["signature"]], names).pack
         imports = {name: self.pool.library[name] for name in FOR_PROGRAMS}
-        self.library = jit.link(code, ["run", "check"], {**imports, "bevel_clock": _address(_clock)})
+        self.library = jit.link(code, ["run", "check"], {**imports, "bevel_clock": _address(_clock)}, facts["name"])
         self.report = functools.partial(_report, facts["reports"], fault, self.library["run"])
         words = self.library["run"], self.library["check"], facts["scratch"], facts["cost"], facts["may_wait"]
         self.description = (ctypes.c_int64 * (len(words) + 1))(*words, id(self.report))

@@ -12,6 +12,7 @@ from typing import Any
 from llvmlite import binding as llvm
 
 from bevel.targets.cpu.machine import Cpu, cpu_named
+from bevel.targets.cpu.native import symbols
 
 _LIBRARIES = itertools.count()
 _lock = threading.RLock()
@@ -52,19 +53,34 @@ def to_assembly(text: str, cpu: Cpu) -> str:
 
 
 @functools.cache
-def _engine() -> Any:
-    return llvm.create_lljit_compiler(_new_target_machine(cpu_named("native")), use_jit_link=True)
+def _engine(tells_gdb: bool) -> Any:
+    """In llvmlite, only LLVM's older linker speaks gdb's JIT interface."""
+    return llvm.create_lljit_compiler(_new_target_machine(cpu_named("native")), use_jit_link=not tells_gdb)
 
 
-def link(code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Any:
-    """Maps each export to its address. The code stays loaded for as long as the result is referred to."""
-    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+class Library(dict[str, int]):
+    """Maps each export to its address. The code stays loaded for as long as this is referred to."""
+
+    tracker: Any
+
+
+def link(code: bytes, exports: Sequence[str], imports: Mapping[str, int], kernel: str | None = None) -> Library:
+    """To perf and gdb, a kernel's `run` has the kernel's name, and its other functions are inside that."""
+    tools, paths = symbols.wanted(), {x: (kernel,) if x == "run" else (kernel, x) for x in exports if kernel}
+    names = {name: symbols.mangled(*path) for name, path in paths.items() if "gdb" in tools}
+    builder = llvm.JITLibraryBuilder().add_object_img(symbols.renamed(code, names) if names else code)
+    builder.add_current_process()
     for name, address in imports.items():
-        library.import_symbol(name, address)
+        builder.import_symbol(name, address)
     for name in exports:
-        library.export_symbol(name)
+        builder.export_symbol(names.get(name, name))
     with _lock:
-        return library.link(_engine(), f"bevel{next(_LIBRARIES)}")
+        tracker = builder.link(_engine("gdb" in tools), f"bevel{next(_LIBRARIES)}")
+    library = Library({name: tracker[names.get(name, name)] for name in exports})
+    library.tracker = tracker
+    if "perf" in tools:
+        symbols.tell_perf(code, library, exports[0], paths)
+    return library
 
 
 def version() -> str:

@@ -40,7 +40,7 @@ class Pool:
         _, code = cache.fetch(["pool", repr(cpu), jit.version()], lambda: ({}, jit.to_object(_source(), cpu)))
         exports = "bevel_init", "bevel_use", "bevel_catch_faults", "bevel_launch", "bevel_call_python", *FOR_PROGRAMS
         self.library = jit.link(code, exports, {})
-        self.library.detach()  # workers may be inside this code until the process ends
+        self.library.tracker.detach()  # workers may be inside this code until the process ends
         self.launch = self._function("bevel_launch", c_int, c_void_p, c_char_p)
         self.may_borrow = not _is_forked()
         self.failures: dict[int, BaseException] = {}  # what stopped a launch, under the address of its arguments
