@@ -23,6 +23,9 @@ for name in (
     "BEVEL_NUM_THREADS",
     "BEVEL_PERFETTO",
     "BEVEL_TRACE",
+    "BEVEL_BREAK",
+    "BEVEL_BREAK_PROGRAM",
+    "BEVEL_SYMBOLS",
     "TRITON_INTERPRET",
 ):
     os.environ.pop(name, None)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from bevel.cli.options import ModuleOption, ScriptArgument, output_option
+from bevel.cli.options import BreakOption, ModuleOption, ProgramOption, ScriptArgument, output_option, use_breakpoints
 
 
 class Bounds(enum.StrEnum):
@@ -20,6 +20,8 @@ def check(
     context: typer.Context,
     script: ScriptArgument,
     module: ModuleOption = False,
+    break_: BreakOption = None,
+    program: ProgramOption = None,
     report: Annotated[Path | None, output_option("Write the findings to this file, as JSON.")] = None,
     sarif: Annotated[Path | None, output_option("Write the findings to this file, as SARIF.")] = None,
     all_configs: Annotated[bool, typer.Option("--all-configs", help="Check every autotune config.")] = False,
@@ -31,6 +33,7 @@ def check(
     from bevel.tools.check.checker import checking
     from bevel.tools.run import run_program
 
+    use_breakpoints(break_, program)
     # The program may change its working folder.
     files = [(path.absolute(), form) for path, form in ((report, reports.as_json), (sarif, reports.as_sarif)) if path]
     for path, _ in files:

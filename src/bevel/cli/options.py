@@ -14,6 +14,23 @@ ModuleOption = Annotated[bool, typer.Option("-m", help="SCRIPT is a module, as f
 _TARGETS = f"{', '.join(targets.NAMES[:-1])} or {targets.NAMES[-1]}"
 TargetOption = Annotated[str | None, typer.Option(help=f"{_TARGETS}. Default: BEVEL_TARGET, or where the tensors are.")]
 
+BreakOption = Annotated[
+    list[str] | None,
+    typer.Option("--break", metavar="FILE:LINE", help="Stop in pdb at this line of a kernel."),
+]
+ProgramOption = Annotated[
+    str | None, typer.Option(metavar="X[,Y[,Z]]", help="The program to stop in. Default: the first that gets there.")
+]
+
+
+def use_breakpoints(lines: list[str] | None, program: str | None) -> None:
+    from bevel.driver.debug import settings
+
+    given = {"BEVEL_BREAK": ",".join(lines or ()), "BEVEL_BREAK_PROGRAM": program}
+    os.environ.update({name: setting for name, setting in given.items() if setting})
+    settings.program()  # these refuse a bad one now
+    settings.lines()
+
 
 def _unless_source(path: Path | None) -> Path | None:
     """`bevel check --report train.py data` must not empty the script."""

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bevel.cli.options import ModuleOption, ScriptArgument, TargetOption, output_option, use_target
+from bevel.cli.options import (
+    BreakOption,
+    ModuleOption,
+    ProgramOption,
+    ScriptArgument,
+    TargetOption,
+    output_option,
+    use_breakpoints,
+    use_target,
+)
 from bevel.cli.output import standard_output
 
 if TYPE_CHECKING:
@@ -16,12 +25,18 @@ if TYPE_CHECKING:
 
 
 def run(
-    context: typer.Context, script: ScriptArgument, module: ModuleOption = False, target: TargetOption = None
+    context: typer.Context,
+    script: ScriptArgument,
+    module: ModuleOption = False,
+    target: TargetOption = None,
+    break_: BreakOption = None,
+    program: ProgramOption = None,
 ) -> None:
     """Run a program with its kernels compiled by Bevel. Without a GPU, `cuda` means the CPU."""
     from bevel.tools.run import run_program
 
     use_target(target)
+    use_breakpoints(break_, program)
     run_program(script, context.args, module)
 
 

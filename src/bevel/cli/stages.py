@@ -50,6 +50,7 @@ def compile_(
 ) -> None:
     """Write one stage of each kernel. A script is run on this CPU, to find what it launches."""
     from bevel.driver import launch, settings
+    from bevel.driver.debug import launcher as debugging
     from bevel.runtime.files import write_folder
     from bevel.tools import standins
     from bevel.tools.compile.session import Session
@@ -75,6 +76,7 @@ def compile_(
         session.add(read_file(file))
         return finish()
     launch.watchers.append(session.watch)
+    debugging.refuser = "`bevel compile`"
     os.environ.update(BEVEL_TARGET=targets.DEFAULT, BEVEL_CPU="native")
     standins.install(name)
     try:

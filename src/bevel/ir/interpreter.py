@@ -158,15 +158,11 @@ class Program:
         return results
 
     def read(self, addresses: Array, dtype: DType) -> Array:
-        stored = np.dtype(np.uint8) if dtype is I1 else dtype.numpy
-        values = np.empty(len(addresses), stored)
-        for lanes, memory, indices in _windows(addresses, stored, self.launch.memory, writes=False):
-            values[lanes] = memory[indices]
+        values = read_memory(addresses, np.dtype(np.uint8) if dtype is I1 else dtype.numpy, self.launch.memory)
         return values != 0 if dtype is I1 else values
 
     def write(self, addresses: Array, values: Array) -> None:
-        for lanes, memory, indices in _windows(addresses, values.dtype, self.launch.memory, writes=True):
-            memory[indices] = values[lanes]
+        write_memory(addresses, values, self.launch.memory)
 
     def launch_fact(self, op: Op) -> Sequence[Any]:
         grid = self.launch.grid
@@ -186,6 +182,18 @@ class Program:
 
     def let_others_run(self) -> None:
         self.spin()
+
+
+def read_memory(addresses: Array, dtype: np.dtype[Any], space: AddressSpace) -> Array:
+    values = np.empty(len(addresses), dtype)
+    for lanes, memory, indices in _windows(addresses, dtype, space, writes=False):
+        values[lanes] = memory[indices]
+    return values
+
+
+def write_memory(addresses: Array, values: Array, space: AddressSpace) -> None:
+    for lanes, memory, indices in _windows(addresses, values.dtype, space, writes=True):
+        memory[indices] = values[lanes]
 
 
 def _windows(

@@ -108,6 +108,13 @@ def refuse(name: str, problem: str, hint: str | None = None) -> BevelError:
     return BevelError("bad-argument", f"the argument `{name}` {problem}", calling_line(), hint)
 
 
+def check_array(name: str, array: Array, is_written: bool) -> None:
+    if is_written and not array.flags.writeable:
+        raise refuse(name, "is read-only, but the kernel writes it", "pass a copy")
+    if not array.flags.aligned:
+        raise refuse(name, f"is not aligned to its {array.itemsize}-byte elements", "pass a copy")
+
+
 def _is_pinned(tensor: Any) -> bool:
     """A GPU can reach such memory of the host's."""
     return has_gpu() and hasattr(tensor, "is_pinned") and tensor.is_pinned()

@@ -48,6 +48,7 @@ class Source:
     disabled: frozenset[str] = frozenset()  # optional passes that this kernel turns off
     target: str | None = None  # one that it asks for, whatever the environment says
     on_load: Callable[[Binary], None] | None = None  # is told of each variant that a GPU loads
+    name: str = ""  # the kernel's, if reading it is slow
 
     def adjust(self, options: Options) -> Options:
         return dataclasses.replace(options, fuses_floats=self.fuses_floats, disabled=options.disabled | self.disabled)

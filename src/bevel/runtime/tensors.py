@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import sys
@@ -10,7 +11,8 @@ from typing import Any, NamedTuple
 import ml_dtypes  # noqa: F401  (teaches NumPy the names of the narrow floats)
 import numpy as np
 
-from bevel.ir.types import row_major_strides
+from bevel.errors import BevelError, calling_line
+from bevel.ir.types import Array, row_major_strides
 
 # The attribute of a tensor whose view was made to be indexed beyond, so that only its allocation bounds it.
 IS_A_BASE = "_bevel_is_a_base"
@@ -23,7 +25,7 @@ class View(NamedTuple):
 
 
 @functools.cache
-def _name(dtype: Any) -> str:
+def name_of(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -36,10 +38,10 @@ def view_of(value: Any) -> View | None:
     if isinstance(value, np.ndarray):
         size = value.itemsize or 1
         return View(
-            _name(value.dtype), value.shape, tuple([x / size if x % size else x // size for x in value.strides])
+            name_of(value.dtype), value.shape, tuple([x / size if x % size else x // size for x in value.strides])
         )
     try:
-        return View(_name(value.dtype), tuple(value.shape), value.stride())
+        return View(name_of(value.dtype), tuple(value.shape), value.stride())
     except (AttributeError, RuntimeError, TypeError):
         return None
 
@@ -66,6 +68,7 @@ class _DLTensor(ctypes.Structure):
 _SIZED_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 _NAMED_CODES = {6: "bool", 10: "float8_e4m3fn", 11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz"}
 _HOST_DEVICES, _CUDA_DEVICES = (1, 3), (2, 13)
+_EXPORT_ERRORS = BufferError, RuntimeError, TypeError, ValueError
 
 
 class Borrowed:
@@ -93,15 +96,29 @@ class Borrowed:
     def stride(self) -> tuple[int, ...]:
         return self._strides
 
+    def as_array(self) -> Array:
+        """Of one on the host. The array keeps it alive."""
+        size = np.dtype(self.dtype).itemsize
+        layout = {"shape": self.shape, "strides": tuple(size * x for x in self._strides), "typestr": f"|V{size}"}
+        self.__array_interface__ = {**layout, "data": (self._address, False), "version": 3}
+        return np.asarray(self).view(self.dtype)
+
 
 def adopted(value: Any) -> Any:
     """The value as a launch takes it. Nothing is copied."""
     if isinstance(value, np.ndarray) or hasattr(value, "data_ptr") or not hasattr(value, "__dlpack__"):
         return value
+    # Only the protocol's second form can say that a tensor is read-only, so NumPy assumes that of the first.
+    with contextlib.suppress(*_EXPORT_ERRORS):
+        array = np.from_dlpack(value)
+        if array.flags.writeable or "versioned" in repr(array.base):
+            return array
     try:
-        return np.from_dlpack(value)
-    except (BufferError, RuntimeError, TypeError, ValueError):
-        return Borrowed(value)
+        borrowed = Borrowed(value)
+    except _EXPORT_ERRORS as error:
+        message = f"a {type(value).__name__} cannot be passed through DLPack: {error}"
+        raise BevelError("bad-argument", message, calling_line(), "pass a dense tensor, or a copy") from None
+    return borrowed.as_array() if borrowed.is_cpu and borrowed.dtype in np.sctypeDict else borrowed
 
 
 def allocate_like(example: Any, shape: tuple[int, ...], dtype: str, default_device: str | None = None) -> Any:

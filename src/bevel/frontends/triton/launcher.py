@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from triton.runtime.errors import OutOfResources
 
+from bevel.driver.debug.launcher import launcher_for
 from bevel.driver.launch import Launcher
 from bevel.errors import BevelError, OutOfRoom, calling_line
-from bevel.frontends.triton import compat, deferral, internals
+from bevel.frontends.triton import arrays, breakpoints, compat, deferral, internals
 from bevel.frontends.triton.options import is_host
 from bevel.frontends.triton.stages import source_of
 from bevel.runtime.gpu import Binary
@@ -95,6 +96,8 @@ class TritonLauncher:
     ) -> None:
         launcher = self.launcher or self._make_launcher()
         flat = (self.pickers.get(len(args)) or self._make_picker(len(args)))(args)
+        if not arrays.PLAIN.issuperset(map(type, flat)):
+            flat = arrays.for_launch(launcher.source, launcher.names, flat)
         if compat.hook_is_set(enter):
             enter(info)
         try:
@@ -134,8 +137,8 @@ class TritonLauncher:
         for name, _, kind in self.leaves:
             rank = _descriptor_rank(kind)
             names += [name] if rank is None else [f"{name}.base", *[name] * (1 + 2 * rank)]
-        source = source_of(self.src, self.metadata)
-        self.launcher = Launcher(dataclasses.replace(source, on_load=functools.partial(_describe, self.src)), names)
+        source = dataclasses.replace(source_of(self.src, self.metadata), on_load=functools.partial(_describe, self.src))
+        self.launcher = launcher_for(source, names, breakpoints.marked_kernel(self.src, self.metadata))
         return self.launcher
 
     def _make_picker(self, count: int) -> Callable[[Sequence[Any]], Sequence[Any]]:

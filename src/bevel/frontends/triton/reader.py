@@ -40,10 +40,10 @@ Exits = dict[str, tuple[Value, list[Item]]]
 def read_ttir(text: str, file: str = "<ttir>", first_column: int | None = None) -> Kernel:
     module, first = respelled(Module(text, file)), compat.first_column() if first_column is None else first_column
     kernel = Reader(module, first).kernel()
-    return resolve_cores(Reader(module, first, polled).kernel() if (polled := _polled_loads(kernel)) else kernel)
+    return resolve_cores(Reader(module, first, polled).kernel() if (polled := polled_loads(kernel)) else kernel)
 
 
-def _polled_loads(kernel: Kernel) -> set[Location | None]:
+def polled_loads(kernel: Kernel) -> set[Location | None]:
     """Where a `while` waits on a load that bypasses the cache. Such a load is as good as volatile."""
     found = set[Location | None]()
     for loop in (op for op in kernel.body.walk() if op.kind is ops.WHILE):

@@ -92,7 +92,7 @@ def _source(ttir: str, metadata: Any) -> Source:
     )
     read = functools.partial(_read, ttir, metadata.name, attrs, compat.first_column())  # a worker has no Triton
     disabled = frozenset(() if metadata.multibuffer else ["auto_schedule"])
-    return Source(f"{ttir}\n// {attrs}", read, fuses_floats=metadata.enable_fp_fusion, disabled=disabled)
+    return Source(f"{ttir}\n// {attrs}", read, metadata.enable_fp_fusion, disabled, name=metadata.name)
 
 
 def _read(ttir: str, name: str, attrs: dict[str, Any], first_column: int) -> Kernel:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from bevel.driver import tuning
+from bevel.driver.debug.launcher import trials
 from bevel.driver.targets import uses_gpu
 from bevel.errors import BevelError, calling_line
 from bevel.frontends.tile.calling.jit import JITFunction, frozen
@@ -24,6 +25,7 @@ from bevel.runtime import tensors, workers
 _HINTS = """timeout backend cache_input_tensors do_not_specialize early_stop early_stop_factor use_pipeline
     enable_grouped_compile group_compile_size benchmark_devices benchmark_multi_gpu"""
 _given_inputs: list[Sequence[Any]] = []
+trials.add((__name__, "_time"))
 
 
 @contextlib.contextmanager

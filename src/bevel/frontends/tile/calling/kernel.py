@@ -13,25 +13,26 @@ import numpy as np
 
 from bevel.analysis.footprints import Footprints
 from bevel.driver import settings, targets
+from bevel.driver.debug.launcher import launcher_for
 from bevel.driver.launch import Launcher, is_checking
 from bevel.errors import BevelError, calling_line
 from bevel.frontends.tile.calling.profiler import Profiler
 from bevel.frontends.tile.calling.signature import Sizes, check_float
-from bevel.frontends.tile.finishing.prim_func import PrimFunc, kernels_of, parameters_of, probed_axes
+from bevel.frontends.tile.finishing.prim_func import PrimFunc, kernels_of, marked_kernel, parameters_of, probed_axes
 from bevel.frontends.tile.finishing.widening import LARGE, widened
 from bevel.frontends.tile.operations import options
 from bevel.frontends.tile.values.bounds import InOneCall, Parameter
 from bevel.frontends.tile.values.buffers import Buffer, value_of
 from bevel.frontends.tile.values.scalars import HANDLE, Scalar
 from bevel.frontends.tile.values.tracing import Trace
-from bevel.ir.nodes import Value, const
+from bevel.ir.nodes import Kernel, Value, const
 from bevel.ir.parser import parse
 from bevel.ir.printer import to_text
 from bevel.ir.rewrite import reachable
 from bevel.ir.types import Array
 from bevel.passes.runner import lower
 from bevel.runtime import tensors
-from bevel.runtime.arguments import refuse
+from bevel.runtime.arguments import check_array, refuse
 from bevel.runtime.program import Source
 
 if TYPE_CHECKING:
@@ -94,9 +95,11 @@ class JITKernel:
         self._allocated = [*self.outputs, *func.trace.allocated]
         self._slots = [value_of(x) for x in (*self.inputs.values(), *self._allocated)]
         self._launchers, self._written, self._used = list[Launcher](), set[Value | None](), set[Value]()
+        self._marked: list[Kernel | None] = []
         for kernel, launch in zip(kernels_of(func, self.pass_configs), func.trace.launches):
             source = options.source_of(kernel, self.pass_configs, target)
-            self._launchers.append(Launcher(source, [param.name or "" for param in kernel.params]))
+            self._marked.append(marked_kernel(func, launch, kernel.name))
+            self._launchers.append(launcher_for(source, [x.name or "" for x in kernel.params], self._marked[-1]))
             original, footprints = dict(zip(kernel.params, parameters_of(func, launch))), Footprints(kernel)
             self._written |= {original[x] for op in kernel.body.ops for x in footprints.of(op).stores if x}
             self._used.update(original.values())
@@ -188,15 +191,17 @@ class JITKernel:
 
     @functools.cached_property
     def _wide_launchers(self) -> list[Launcher]:
-        return list(map(_wide, self._launchers))
+        return list(map(_wide, self._launchers, self._marked))
 
     @functools.cached_property
     def _probing_launchers(self) -> dict[bool, list[Launcher]]:
         """By whether the call is large."""
         kernels = kernels_of(self.prim_func, self.pass_configs, with_probes=True)
         sources = [options.source_of(kernel, self.pass_configs, self._target) for kernel in kernels]
-        narrow = [Launcher(source, [param.name or "" for param in source.kernel.params]) for source in sources]
-        return {False: narrow, True: list(map(_wide, narrow))}
+        narrow = list(
+            map(launcher_for, sources, ([x.name or "" for x in each.params] for each in kernels), self._marked)
+        )
+        return {False: narrow, True: list(map(_wide, narrow, self._marked))}
 
     @functools.cached_property
     def _probed_tensors(self) -> list[list[Array]]:
@@ -214,10 +219,7 @@ class JITKernel:
         example = None
         for (name, param), value in zip(self.inputs.items(), values):
             if isinstance(value, np.ndarray):
-                if not value.flags.writeable and getattr(param, "storage", None) in self._written:
-                    raise refuse(name, "is read-only, but the kernel writes it", "pass a copy")
-                if not value.flags.aligned:
-                    raise refuse(name, f"is not aligned to its {value.itemsize}-byte elements", "pass a copy")
+                check_array(name, value, getattr(param, "storage", None) in self._written)
                 example = value if example is None else example
             elif hasattr(value, "data_ptr") and not tensors.is_torch_tensor(example):
                 example = value
@@ -259,10 +261,10 @@ class JITKernel:
         return {"latency": self.latency, "config": self.config, "ref_latency": self.ref_latency}
 
 
-def _wide(launcher: Launcher) -> Launcher:
+def _wide(launcher: Launcher, marked: Kernel | None) -> Launcher:
     source = launcher.source
     wide = dataclasses.replace(source, text=f"{source.text}// widened", read=lambda: widened(source.kernel))
-    return Launcher(wide, launcher.names)
+    return launcher_for(wide, launcher.names, marked and widened(marked))
 
 
 def _reach(value: Any) -> float:

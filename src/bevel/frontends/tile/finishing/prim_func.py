@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bevel.analysis.footprints import values_used
+from bevel.driver.debug.marks import MARK, ORIGINS
 from bevel.errors import Location
 from bevel.frontends.tile.finishing import checks, probes
 from bevel.frontends.tile.finishing.threads import expand_threads
@@ -15,8 +16,9 @@ from bevel.frontends.tile.operations import hints
 from bevel.frontends.tile.values.bounds import Axis, Parameter
 from bevel.frontends.tile.values.buffers import Buffer, value_of
 from bevel.frontends.tile.values.scalars import Scalar
-from bevel.frontends.tile.values.tracing import Launch, Trace
-from bevel.ir.nodes import Kernel, Region
+from bevel.frontends.tile.values.tracing import Launch, Trace, temporarily
+from bevel.ir import ops
+from bevel.ir.nodes import Kernel, Op, Region, Value
 from bevel.ir.printer import to_text
 from bevel.ir.verifier import verify
 from bevel.passes.tile.ssa import promote_variables
@@ -83,3 +85,30 @@ def kernels_of(function: PrimFunc, pass_configs: Mapping[str, Any], with_probes:
         kernels.append(promote_variables(expand_threads(kernel, launch.thread, math.prod(launch.threads))))
         verify(kernels[-1])
     return kernels
+
+
+def marked_kernel(function: PrimFunc, launch: Launch, name: str) -> Kernel | None:
+    """For the debugger, if the launch has a breakpoint."""
+    if not function.trace.is_marked or not any(x.kind is MARK and x.attrs["site"].stops for x in launch.body.walk()):
+        return None
+    params = parameters_of(function, launch)
+    kernel = Kernel(name, Region(params, probes.copied_body(launch, False, keeps_marks=True).ops), loc=launch.loc)
+    for step in launch.lowering:
+        kernel = step(kernel)
+    kernel = dataclasses.replace(kernel, body=_InLockstep(kernel).region(kernel.body, is_loop=False))
+    kernel = promote_variables(expand_threads(kernel, launch.thread, math.prod(launch.threads)))
+    return kernel.with_attrs(**{ORIGINS: params})
+
+
+class _InLockstep(probes.Copier):
+    """All threads finish a statement before the debugger is shown the next."""
+
+    is_in_parallel = False
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.kind is MARK and not self.is_in_parallel:
+            self.b.emit(ops.BARRIER)
+            self.copy(op)
+            return self.b.emit(ops.BARRIER)
+        with temporarily(self, is_in_parallel=self.is_in_parallel or op.kind is ops.PARALLEL):
+            return self.copy(op)

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from bevel.driver.debug.marks import MARK
 from bevel.errors import BevelError
 from bevel.frontends.tile.finishing.checks import selected_values
 from bevel.frontends.tile.values.bounds import Axis
@@ -38,14 +39,15 @@ class Copier(Rewriter):
         return self.env.get(value, value)
 
 
-class _Unprober(Copier):
-    def visit(self, op: Op) -> Sequence[Value]:
-        is_addressing = op.kind is ops.ADDPTR and isinstance(op.pointer, Axis)
-        return [] if is_addressing or axis_of(op) else self.copy(op)
+def copied_body(launch: Launch, keeps_probes: bool, keeps_marks: bool = False) -> Region:
+    class Stripper(Copier):
+        def visit(self, op: Op) -> Sequence[Value]:
+            if op.kind is MARK:
+                return self.copy(op) if keeps_marks else []
+            is_addressing = op.kind is ops.ADDPTR and isinstance(op.pointer, Axis)
+            return [] if not keeps_probes and (is_addressing or axis_of(op)) else self.copy(op)
 
-
-def copied_body(launch: Launch, keeps_probes: bool) -> Region:
-    return (Copier if keeps_probes else _Unprober)(Kernel("", launch.body)).region(launch.body, is_loop=False)
+    return Stripper(Kernel("", launch.body)).region(launch.body, is_loop=False)
 
 
 class _Dependence(OnDemand[frozenset[Value]]):

@@ -17,6 +17,7 @@ from bevel.errors import BevelError
 from bevel.frontends.tile.operations import launches, loops
 from bevel.frontends.tile.operations.declarations import alloc_var
 from bevel.frontends.tile.tracer import merging
+from bevel.frontends.tile.tracer.breakpoints import Marker
 from bevel.frontends.tile.tracer.carrying import Carrier, Retrace
 from bevel.frontends.tile.tracer.expressions import decided, negation
 from bevel.frontends.tile.tracer.merging import RESULT, Block, Place
@@ -63,7 +64,7 @@ class Runner(Statements):
     def __init__(self, function: FunctionType) -> None:
         super().__init__(function)
         self.loops = self.branches = 0  # how many enclose the statement; only run-time branches count
-        self.may_launch = True
+        self.may_launch, self.marker = True, Marker(function, self.names, self.trace)
         self.resume()
 
     def run(self, body: Body) -> Any:
@@ -100,6 +101,8 @@ class Runner(Statements):
             self.move_to(node)
             self.trace.statements += 1
             limits.check_statements(self.trace.statements, self.trace.loc)
+            if self.trace.is_marked and self.marker.before(node):
+                continue
             try:
                 if isinstance(node, ast.If) and (_always_jumps(node.body) or _always_jumps(node.orelse)):
                     return self.on_If(node, body[position + 1 :])
@@ -114,8 +117,8 @@ class Runner(Statements):
             if self.flag(_LIVE) is not True:
                 if rest := body[position + 1 :]:
                     self.if_live(rest, functools.partial(self.block, rest))
-                break
-        return None
+                return None
+        return self.marker.after()
 
     def on_Continue(self, node: ast.stmt) -> None:
         self.names[_LIVE] = False
@@ -335,6 +338,7 @@ class Runner(Statements):
         def iteration(at: list[Scalar]) -> None:
             nonlocal breaks
             body(at)
+            self.marker.after(node)
             if going is not None:
                 going.write(negation(self.flag(_BROKEN)))
             elif self.flag(_BROKEN) is not False:  # by a `return`, or in a macro

@@ -15,6 +15,7 @@ from bevel.frontends.tile.finishing.prim_func import Declared, PrimFunc
 from bevel.frontends.tile.operations import declarations
 from bevel.frontends.tile.operations.declarations import Ref, TensorType
 from bevel.frontends.tile.operations.keywords import check_names
+from bevel.frontends.tile.tracer.breakpoints import note_macro
 from bevel.frontends.tile.tracer.control_flow import Runner
 from bevel.frontends.tile.tracer.expressions import definition_of
 from bevel.frontends.tile.tracer.scope import Lost, snapshot
@@ -155,6 +156,7 @@ class Macro:
         self.function, self.node, self.signature = function, definition_of(function), inspect.signature(function)
         self.by_reference = {name for name, annotation in _annotated(function, {}).items() if annotation is Ref}
         functools.update_wrapper(self, function)
+        note_macro(function)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

@@ -67,6 +67,7 @@ class Trace:
     pass_configs: dict[str, Any] = field(default_factory=dict)
     statements: int = 0  # how many have run
     macros: int = 0  # how many are running
+    is_marked: bool = False  # whether each statement gets a mark for the debugger
     after_statement: Callable[[], None] | None = None
     carried: dict[Hashable, set[str]] = field(default_factory=dict)  # the names that each loop was found to carry
     # For a tensor with a layout: the `Buffer` that was given it, and the offset of an element from its indices.

@@ -23,7 +23,7 @@ class BevelDriver(driver.DriverBase):  # type: ignore[misc]
     _asking_others = False
 
     def __init__(self) -> None:
-        from bevel.frontends.triton import autotune, device, launcher
+        from bevel.frontends.triton import arrays, autotune, breakpoints, device, launcher
 
         self.utils, self.launcher_cls = device.Utilities(), launcher.TritonLauncher
         self._device, self._autotune = device, autotune
@@ -33,6 +33,8 @@ class BevelDriver(driver.DriverBase):  # type: ignore[misc]
 
             gpu_device.take_over(self)
         internals.wrap_autotuner(autotune.prune, autotune.bench_if_kept)
+        arrays.install()
+        breakpoints.install()
 
     @classmethod
     def is_active(cls) -> bool:
