@@ -100,10 +100,10 @@ def internal_error(message: str, location: Location | None = None) -> BevelError
     return BevelError("internal", message, location, PLEASE_REPORT)
 
 
-def calling_line() -> Location | None:
-    """The innermost line on the stack that is neither Bevel's nor Triton's: the user's launch."""
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("bevel", "triton", "importlib", "ast"):
+def calling_line(*packages: str) -> Location | None:
+    """The innermost line on the stack that is not Bevel's, Triton's or these packages': the user's launch."""
+    frame, passed = inspect.currentframe(), ("bevel", "triton", "importlib", "ast", *packages)
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in passed:
         frame = frame.f_back
     return frame and Location(frame.f_code.co_filename, frame.f_lineno)
 

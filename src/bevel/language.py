@@ -59,6 +59,7 @@ _OTHER_SPELLINGS = {
 _NAMES: dict[str, Any] = {name: getattr(home, name) for home, names in _HOMES.items() for name in names.split()}
 _NAMES |= {other: _NAMES[name] for name, others in _OTHER_SPELLINGS.items() for other in others.split()}
 _NAMES |= {**arithmetic.FUNCTIONS, **dict.fromkeys(hints.ADVICE.split(), hints.advice), "print": reporting.print_}
+_NAMES["assume"] = hints.assume
 _AS_THEY_ARE = ("prim_func", "PrimFunc", "macro", "inline", "Ref", "Var", "GemmWarpPolicy", "Layout", "dtype", "DType")
 _NAMES |= {
     name: keywords.checked(f"`T.{name}`", keywords.HINTS.get(name, ()))(function)

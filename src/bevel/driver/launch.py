@@ -143,7 +143,7 @@ class Launcher:
         precompile = target_named(variant.target).precompile
         if watchers or not all(grid) or not precompile or not workers.are_available():
             return []
-        source = dataclasses.replace(self.source, read=read, on_load=None)
+        source = dataclasses.replace(self.source, read=read, on_load=None, origin=None)
         return [workers.submit(precompile(source, self.names, variant.options, grid, args))]
 
 

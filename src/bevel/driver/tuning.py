@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Literal
 
-# "fastest" times a sample. Timings mean nothing under `check`, which takes the first that compiles, or tries all.
+# "fastest" times a sample. Timings mean nothing under `check`, which tries all, or only the first that compiles.
 Policy = Literal["fastest", "first", "all"]
 policy: Policy = "fastest"
 

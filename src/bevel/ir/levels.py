@@ -73,7 +73,7 @@ def _fault_of_kernel(kernel: Kernel) -> str | None:
 
 
 def _fault_of(op: Op) -> str | None:
-    if op.kind in (ops.OPAQUE, ops.OPAQUE_LANEWISE, ops.CALL, ops.SHUFFLE):
+    if op.kind in (ops.OPAQUE, ops.OPAQUE_LANEWISE, ops.CALL, ops.PROMISE, ops.SHUFFLE):
         return "no front end gives it to a compiler"
     has_symbol = any(isinstance(extent, str) for extent in op.attrs.get("shape", ()))
     if has_symbol or any(map(_is_open, (*op.operands, *op.results))):

@@ -33,7 +33,7 @@ class Lockstep(Program):
     def step(self, op: Op) -> Sequence[Array]:
         if self.iterations and op.kind in _AT_ONCE:
             return _AT_ONCE[op.kind](self, op)
-        if op.kind is ops.PARALLEL and all(map(_can_run_at_once, op.body.walk())):
+        if op.kind is ops.PARALLEL and all(map(can_run_at_once, op.body.walk())):
             axes = [np.arange(span.start, span.stop, dtype=np.int32) for span in box_slices(self, op, op.shape)]
             indices = [index.ravel() for index in np.meshgrid(*axes, indexing="ij")]
             if len(indices[0]):
@@ -42,7 +42,7 @@ class Lockstep(Program):
         return super().step(op)
 
     def run_lanewise(self, region: Region, args: Sequence[Array]) -> list[Array]:
-        if self.iterations or args[0].ndim != 1 or not all(map(_can_run_at_once, region.walk())):
+        if self.iterations or args[0].ndim != 1 or not all(map(can_run_at_once, region.walk())):
             return super().run_lanewise(region, args)
         self.iterations = len(args[0])
         results = [np.broadcast_to(result, self.iterations) for result in self.run(region, args)]
@@ -59,7 +59,7 @@ class Lockstep(Program):
         return active
 
 
-def _can_run_at_once(op: Op) -> bool:
+def can_run_at_once(op: Op) -> bool:
     is_known = op.kind in _AT_ONCE or op.kind.elementwise or op.kind is ops.PREFETCH or (op.is_pure and not op.operands)
     has_tiles = any(value.shape and not value.type.scope for value in (*op.operands, *op.results))
     is_plain = not op.attrs.get("shape") and "unless" not in op.named and "volatile" not in op.attrs

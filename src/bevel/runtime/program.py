@@ -38,6 +38,13 @@ class Shortcut(NamedTuple):
     scope: dict[str, Any]
 
 
+class Origin(Protocol):
+    """What a front end keeps of a kernel, for `bevel check`."""
+
+    def read_for_checks(self) -> Kernel:
+        """With its assertions on, and its hints as `promise` ops."""
+
+
 @dataclass(frozen=True)
 class Source:
     """`text` identifies the kernel whole, so that a cached one need never be read."""
@@ -49,6 +56,7 @@ class Source:
     target: str | None = None  # one that it asks for, whatever the environment says
     on_load: Callable[[Binary], None] | None = None  # is told of each variant that a GPU loads
     name: str = ""  # the kernel's, if reading it is slow
+    origin: Origin | None = None
 
     def adjust(self, options: Options) -> Options:
         return dataclasses.replace(options, fuses_floats=self.fuses_floats, disabled=options.disabled | self.disabled)

@@ -25,6 +25,9 @@ from bevel.runtime.threads import thread_count
 Job = Future[None]
 _MAX_WORKERS = 12  # about as many configs as an autotuner can time while one compiles
 _IDLE_SECONDS = 20
+INHERITANCE = (
+    "BEVEL_PARENT"  # the variable that has a child take up the stand-ins and checks, of which workers need none
+)
 _NICENESS = 5  # on a busy machine, work that may never be needed yields to programs that wait for theirs
 # Unlike `multiprocessing`, this does not import the program's main module.
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
@@ -39,7 +42,7 @@ class _Pool:
     def add_worker(self) -> None:
         ours, theirs = Pipe()
         command = [sys.executable, "-c", _START, str(os.getpid()), *map(str, sys.path)]
-        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", INHERITANCE: ""}
         with theirs:
             process = subprocess.Popen(
                 command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment

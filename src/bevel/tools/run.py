@@ -13,14 +13,28 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bevel.errors import BevelError
-from bevel.tools import standins
+from bevel.tools import children, standins
 
 
 def take_over() -> None:
-    """From here on, this process's kernels go to Bevel, and the stand-ins apply."""
+    """From here on, the kernels of this process and of its children go to Bevel, and the stand-ins apply."""
     os.environ["TRITON_DEFAULT_BACKEND"] = "bevel"
     os.environ.pop("TRITON_INTERPRET", None)
     standins.install()
+    children.hand_down(stand_ins=True)
+    _join_check()
+
+
+def join_parent() -> None:
+    """For a child, as it starts."""
+    (take_over if children.inheritance().get("stand_ins") else _join_check)()
+
+
+def _join_check() -> None:
+    if told := children.inheritance().get("check"):
+        from bevel.tools.check import checker
+
+        checker.join(**told)
 
 
 def run_program(name: str, args: Sequence[str], is_module: bool = False) -> None:

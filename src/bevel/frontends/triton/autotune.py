@@ -39,14 +39,14 @@ def benchmark(call: Callable[[], object], quantiles: Sequence[float] | None = No
     return results[0] if len(results) == 1 else results
 
 
-def distinct(configs: Sequence[Any], arg_names: Sequence[str]) -> list[Any]:
-    """One config for each set of values that the kernel can see."""
-    seen: dict[str, Any] = {}
+def alike(configs: Sequence[Any], arg_names: Sequence[str]) -> list[list[Any]]:
+    """The configs, grouped by the values that the kernel can see."""
+    groups: dict[str, list[Any]] = {}
     for config in configs:
         settings = sorted(config.all_kwargs().items())
         visible = [(name, value) for name, value in settings if name in arg_names or not is_option(name)]
-        seen.setdefault(repr((visible, id(config.pre_hook))), config)
-    return list(seen.values())
+        groups.setdefault(repr((visible, id(config.pre_hook))), []).append(config)
+    return list(groups.values())
 
 
 def prune(tuner: Any, own_prune: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
@@ -102,10 +102,12 @@ def _precompile(tuner: Any, config: Any, args: Sequence[Any], kwargs: dict[str, 
 
 
 def _trimmed(tuner: Any, configs: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    configs = distinct(configs, tuner.arg_names)
+    if tuning.policy == "all":
+        return list(configs)
+    configs = [group[0] for group in alike(configs, tuner.arg_names)]
     if tuning.policy == "first":
         return [next((config for config in configs if _compiles(tuner, config, kwargs)), configs[0])]
-    if len(configs) <= MAX_CONFIGS or tuning.policy == "all":
+    if len(configs) <= MAX_CONFIGS:
         return configs
     spread = [configs[k * (len(configs) - 1) // (MAX_CONFIGS - 1)] for k in range(MAX_CONFIGS)]
     return spread if any(_compiles(tuner, config, kwargs) for config in spread) else configs

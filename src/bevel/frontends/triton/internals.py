@@ -49,6 +49,14 @@ def wrap_autotuner(prune: Callable[..., Any], bench: Callable[..., Any]) -> None
     Autotuner._bench = functools.partialmethod(bench, Autotuner._bench)
 
 
+def wrap_semantic(name: str, around: Callable[..., Any]) -> None:
+    """Called in place of a method of the front end's, with its object and then that method."""
+    from triton.language.semantic import TritonSemantic
+
+    own = getattr(TritonSemantic, name)
+    setattr(TritonSemantic, name, lambda semantic, *args, **kwargs: around(semantic, own, *args, **kwargs))
+
+
 @functools.cache
 def wrap_jit_compile(wrapper: Callable[[Callable[[], Any], bool, Collection[Any]], Any]) -> None:
     """Called when a jit function lacks a kernel: with a call that compiles it, whether no launch follows, and the
@@ -128,13 +136,38 @@ def compiled_from(src: Any) -> list[Any]:
     ]
 
 
-def fresh_ttir(src: Any, metadata: Any) -> str:
-    """Runs the front end alone, past the cache."""
+def run_front_end(src: Any, backend: Any, options: Any) -> tuple[Any, Any]:
+    """Past the cache. Gives the module, and the context that must outlive it."""
     from triton._C.libtriton import ir
+
+    ir.load_dialects(context := ir.context())
+    backend.load_dialects(context)
+    hooks = backend.get_codegen_implementation(options)
+    return src.make_ir(backend.target, options, hooks, backend.get_module_map(), context), context
+
+
+def fresh_ttir(src: Any, metadata: Any, **options: Any) -> str:
     from triton.compiler import make_backend
 
     backend = make_backend(metadata.target)
-    chosen, context = backend.parse_options(metadata._asdict()), ir.context()
-    ir.load_dialects(context)
-    hooks = backend.get_codegen_implementation(chosen)
-    return str(src.make_ir(metadata.target, chosen, hooks, backend.get_module_map(), context))
+    module, _context = run_front_end(src, backend, backend.parse_options(metadata._asdict() | options))
+    return str(module)
+
+
+def shared_bytes(module: Any, capability: int, options: Any) -> int:
+    """What NVIDIA's backend would allocate for this TTGIR. It knows that long before the slow part of its lowering."""
+    from triton._C.libtriton import ir, nvidia, passes
+    from triton.backends.nvidia.compiler import get_ptx_version_from_options
+
+    manager, version = ir.pass_manager(module.context), get_ptx_version_from_options(options, capability)
+    passes.ttgpuir.add_combine_tensor_select_and_if(manager)
+    passes.convert.add_scf_to_cf(manager)
+    nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, capability, version)
+    manager.run(module, "allocate_shared_memory")
+    return int(module.get_int_attr("ttg.shared"))
+
+
+def has_allocator() -> bool:
+    """Whether the program has called `triton.set_allocator`."""
+    allocation = importlib.import_module("triton.runtime._allocation")
+    return not isinstance(allocation._allocator.get(), allocation.NullAllocator)

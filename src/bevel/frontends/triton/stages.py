@@ -6,12 +6,13 @@ import dataclasses
 import functools
 import re
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from bevel.driver import settings
 from bevel.errors import BevelError, OutOfRoom, calling_line
-from bevel.frontends.triton import compat, internals, options
+from bevel.frontends.triton import compat, internals, options, promises
 from bevel.frontends.triton.syntax import Module
 from bevel.ir.builder import given
 from bevel.ir.nodes import Kernel
@@ -69,6 +70,7 @@ def _record(module: Any, metadata: dict[str, Any]) -> None:
     name = module.get_entry_func_name()
     options.check_overrides(name)
     metadata.update(name=name, bevel_ttir=str(module), shared=1)  # programs divide by it, to find their occupancy
+    metadata["bevel_has_promises"] = promises.were_met()
 
 
 def source_of(src: Any, metadata: Any) -> Source:
@@ -78,7 +80,30 @@ def source_of(src: Any, metadata: Any) -> Source:
         hint = "set TRITON_DEFAULT_BACKEND=bevel, or use `bevel run`"
         raise BevelError("bad-argument", message, calling_line(), hint)
     is_current = metadata.ir_override or _is_from(metadata.bevel_ttir, src)
-    return _source(metadata.bevel_ttir if is_current else internals.fresh_ttir(src, metadata), metadata)
+    source = _source(metadata.bevel_ttir if is_current else internals.fresh_ttir(src, metadata), metadata)
+    return dataclasses.replace(source, origin=Compiled(src, metadata, source.read))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Compiled:
+    src: Any
+    metadata: Any
+    read: Callable[[], Kernel]
+
+    @property
+    def has_python(self) -> bool:
+        """Whether the front end can be run again. Inductor's workers send a kernel without its function."""
+        from triton import knobs
+
+        is_overridden = self.metadata.ir_override or knobs.compilation.override
+        return getattr(getattr(self.src, "fn", None), "fn", None) is not None and not is_overridden
+
+    def read_for_checks(self) -> Kernel:
+        if not (self.metadata.bevel_has_promises and self.has_python):
+            return self.read()
+        options = {} if self.metadata.debug else {"debug": True, "sanitize_overflow": False}
+        with promises.spelled_out(), warnings.catch_warnings(action="ignore"):  # they were given the first time
+            return _source(internals.fresh_ttir(self.src, self.metadata, **options), self.metadata).kernel
 
 
 def _source(ttir: str, metadata: Any) -> Source:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from bevel.errors import BevelError, Location
 from bevel.frontends import libdevice
-from bevel.frontends.triton import compat
+from bevel.frontends.triton import compat, promises
 from bevel.frontends.triton.ascend import reading
 from bevel.frontends.triton.hints import assumptions
 from bevel.frontends.triton.syntax import Module, RawBlock, RawOp, parse_type
@@ -430,6 +430,10 @@ def _program(b: Builder) -> dict[str, list[Value]]:
 @_rule("tt.print")
 def _print(reader: Reading, op: RawOp, *values: Value) -> None:
     b, text = reader.b, reader.module.first_string(op.text)
+    if text.startswith(promises.MARK):
+        _, claim, *numbers = text.split()
+        b.emit(ops.PROMISE, values, {"claim": claim, "numbers": tuple(map(int, numbers))})
+        return
     if not values:
         b.emit(ops.PRINT, (), {"text": text}, _program(b))
     for position, (value, is_signed) in enumerate(zip(values, op.integers("isSigned"), strict=True)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -210,6 +210,18 @@ _WHERE = ("program", "lane")
 _PRINT_ATTRS = {"text": str, "extents": Integers} | flags("hex", "unsigned")
 PRINT = declare(OpDef("print", _infer_report, None, _print, _PRINT_ATTRS, _WHERE, Effect.ORDERS))
 ASSERT = declare(OpDef("assert", _infer_assert, None, _assert, {"text": str}, _WHERE, Effect.ORDERS))
+
+
+def _infer_promise(op: Op) -> list[Type]:
+    (x,) = operands(op, 1)
+    expect_kind(x.dtype, "int", "pointer")
+    expect(op.attrs["claim"] == "assume" or len(op.attrs["numbers"]) == len(x.shape or [1]), "each axis needs a number")
+    return []
+
+
+# A hint as the user wrote it, for `bevel check` to test. Front ends give it to nothing else.
+_PROMISE_ATTRS = {"claim": Literal["multiple_of", "max_contiguous", "max_constancy", "assume"], "numbers": Integers}
+PROMISE = declare(OpDef("promise", _infer_promise, None, lambda m, op: [], _PROMISE_ATTRS, effect=Effect.ORDERS))
 
 
 def _infer_call(op: Op) -> list[Type]:

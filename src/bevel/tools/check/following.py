@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from bevel.errors import BevelError
 from bevel.ir import ops
 from bevel.ir.builder import Builder
 from bevel.ir.expr import Expr
 from bevel.ir.folding import unbroadcast
-from bevel.ir.nodes import Kernel, Op, Region, Value, const, whole_box
+from bevel.ir.nodes import Const, Kernel, Op, Region, Value, const, whole_box
 from bevel.ir.rewrite import OnDemand, Rewriter
 from bevel.ir.types import I16, Type
+from bevel.tools.check import non_finite
 from bevel.tools.check.moves import Moves
 from bevel.tools.check.records import MAX_SITES
-from bevel.tools.check.sites import Site
+from bevel.tools.check.sites import Site, waits
 from bevel.tools.check.taint import CLEAN, Kind, Rules, Step, Taints, possible_kinds
 
 _VIEWS = (ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE, ops.TAKE, ops.CONCAT)
@@ -57,12 +58,14 @@ def _is_defined(b: Builder, op: Op, offsets: Sequence[Value]) -> Value:
 class Follower(Rewriter):
     """A buffer's taints are buffers. `steer` is told of each value that decides control flow."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, poisoned: Container[Op]) -> None:
+        """`poisoned` are the accesses that may read unwritten memory."""
         super().__init__(kernel)
-        self.rules, self.possible, self.loop_indices = Rules(self.b, kernel), possible_kinds(kernel), _LoopIndices()
+        self.rules, self.loop_indices = Rules(self.b, kernel), _LoopIndices()
+        self.possible = possible_kinds(kernel, lambda op: op in poisoned or self.rules.may_divide_by_zero(op))
         self.taints: dict[Value, Taints] = {}
         self.moves = Moves(self.rules, self.__getitem__, self.of)
-        self.sites = [Site("", None)]  # 0 stands for a clean element
+        self.sites = [Site("", None)] * non_finite.FIRST_SITE  # the first numbers are taints of their own
 
     def steer(self, op: Op, values: Sequence[Value]) -> None:
         raise NotImplementedError
@@ -77,10 +80,14 @@ class Follower(Rewriter):
         return const(self.add_site(Site(op.kind.name, op.loc, note=note)), I16)
 
     def of(self, value: Value) -> Taints:
+        if isinstance(value, Const) and value not in self.taints:
+            self.taint(value, {Kind.NON_FINITE: non_finite.of_constant(value)})
         return self.taints.get(value, {})
 
     def taint(self, value: Value, taints: Taints) -> None:
         self.taints[value] = {kind: tile for kind, x in taints.items() if (tile := unbroadcast(x)) is not CLEAN}
+        if not value.dtype.is_float:
+            self.taints[value].pop(Kind.NON_FINITE, None)
 
     def slots(self, values: Sequence[Value]) -> list[tuple[int, Kind]]:
         return [(k, kind) for k, value in enumerate(values) for kind in sorted(self.possible.get(value, ()))]
@@ -109,6 +116,10 @@ class Follower(Rewriter):
         results = self.copy(op)
         if len(results) == 1:
             found = self.derived(op, self.each(op.args), results[0], [self.of(x) for x in op.args])
+            if op.result.dtype.is_float:
+                inherited = found.get(Kind.NON_FINITE, CLEAN)
+                made = non_finite.of_result(self.rules, op, results[0], inherited, lambda: self.origin(op))
+                found[Kind.NON_FINITE] = made
             self.taint(op.result, self.moves.refined(op, found))
         return results
 
@@ -156,6 +167,7 @@ class Follower(Rewriter):
         region, count = op.body, len(op.args)
         kinds = sorted({kind for x in op.args for kind in self.of(x)} - {Kind.WRAPPED})
         kinds += [Kind.SPOILED] * (Kind.PADDING in kinds and Kind.SPOILED not in kinds)
+        kinds += [Kind.NON_FINITE] * (any(x.dtype.is_float for x in op.results) and Kind.NON_FINITE not in kinds)
         slots, outputs = ([(k, kind) for k in range(len(xs)) for kind in kinds] for xs in (op.args, op.results))
         args = self.packed(op.args, slots)
 
@@ -215,7 +227,7 @@ class Follower(Rewriter):
         args = self.packed(op.inits, carried)
         first = self.b.region([x.type for x in args], ask, is_loop=True)
         second = self.b.region([x.type for x in first.yields[1:]], iteration, is_loop=True)
-        attrs = {} if ops.may_wait(op) else {"never_waits": True}
+        attrs = {} if waits(op) else {"never_waits": True}
         return self.unpack(op.results, passed, self.b.emit(ops.WHILE, args, attrs, regions=[first, second]))
 
     def between_iterations(self, loop: Op, goes_on: Value | None) -> None:

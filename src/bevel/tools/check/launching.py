@@ -4,91 +4,118 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bevel.driver.launch import Attempt
-from bevel.ir.printer import to_text
+from bevel.errors import Location
+from bevel.frontends.triton.ascend_mode import MODE
 from bevel.ir.types import Array
-from bevel.passes.runner import Options
 from bevel.progress import Task
-from bevel.runtime.arguments import Packer
-from bevel.runtime.program import Source
+from bevel.runtime.arguments import ANYWHERE, storage_of
 from bevel.runtime.tensors import IS_A_BASE
-from bevel.targets.cpu.target import Executable, build
-from bevel.tools.check import wording
-from bevel.tools.check.findings import Finding, Related
-from bevel.tools.check.ignores import is_ignored
-from bevel.tools.check.instrument import USES, instrument
+from bevel.targets.gpu.machine import WARP
+from bevel.tools.check import promises, strides, unwritten, wording
+from bevel.tools.check.findings import Finding, Related, Tally
+from bevel.tools.check.instrument import USES
+from bevel.tools.check.kernels import Variant
 from bevel.tools.check.ordering import Ordering
-from bevel.tools.check.records import CLOCK_SHIFT, MAX_SITES, SITE_SHIFT, STATE_SIZE, Event, State, Verdict
+from bevel.tools.check.records import (
+    CLOCK_SHIFT,
+    MAX_SITES,
+    SITE_SHIFT,
+    STATE_SIZE,
+    Action,
+    Event,
+    State,
+    Trait,
+    Verdict,
+)
 from bevel.tools.check.scan import compiled_scan
 from bevel.tools.check.shadow import Argument, Shadow, Tables
 from bevel.tools.check.sites import Site
-
-# They gain little on instrumented code, and cost compile time.
-_SKIPPED_PASSES = frozenset(["mem2reg", "split_loops", "fold_known_values", "prefetch_streams"])
-Record = Callable[[Finding], None]
+from bevel.tools.check.tables import Allocations
+from bevel.tools.check.taint import FROM_MEMORY, Kind
 
 
-class CheckedKernel:
-    def __init__(self, source: Source, names: Sequence[str]) -> None:
-        self.kernel, self.sites, self.is_synchronised = instrument(source.kernel)
-        self.source = Source(to_text(self.kernel, locations=True), lambda: self.kernel)
-        self.names, self.fuses_floats = [*names, "state"], source.fuses_floats
-        self.elements = max(math.prod(site.shape) for site in self.sites)
-        self.packer = Packer([param.dtype for param in source.kernel.params], names)
-        self._variants: dict[frozenset[str], Executable] = {}
+class Written(NamedTuple):
+    """Memory that a launch is about to write."""
 
-    def run(self, grid: tuple[int, int, int], args: Sequence[Any]) -> None:
-        refuted = frozenset[str]()
-        while True:
-            if refuted not in self._variants:
-                options = Options(_SKIPPED_PASSES, refuted, self.fuses_floats)
-                self._variants[refuted] = build(self.source, self.names, options, in_order=True)
-            if (failed := self._variants[refuted].launch(*grid, args)) is None:
-                return
-            refuted |= {failed}
+    start: int
+    span: int
+    name: str
+    stores: Sequence[Location]
 
 
 class CheckedLaunch:
     def __init__(
-        self, kernel: CheckedKernel, attempt: Attempt, shadow: Shadow, whole_storage: bool, record: Record
+        self, kernel: Variant, attempt: Attempt, shadow: Shadow, whole_storage: bool, warn: Callable[[Written], None]
     ) -> None:
-        self.kernel, self.attempt, self.shadow, self.record = kernel, attempt, shadow, record
-        kernel.packer.pack(*attempt.grid, attempt.args)  # refuses a bad argument by its name
+        self.kernel, self.attempt, self.shadow, self.warn, self.tally = kernel, attempt, shadow, warn, Tally()
+        self.name = kernel.kernel.name
         used = {k for site in kernel.sites for k in site.arguments or ()}
         self.arguments = {k: Argument.of(attempt.names[k], attempt.args[k]) for k in sorted(used)}
         self.regions = {
             k: argument.region(attempt.args[k], whole_storage or hasattr(attempt.args[k], IS_A_BASE))
             for k, argument in self.arguments.items()
         }
-        self.tables = Tables(kernel.sites, self.regions, shadow)
-        self.state, self.starts = np.zeros(STATE_SIZE, np.int64), np.zeros(math.prod(attempt.grid), np.int64)
-        self.addresses, self.values = np.empty((2, 2 * kernel.elements), np.int64)
-        self.verdicts, self.origins = np.empty(kernel.elements, np.int8), np.empty(kernel.elements, np.int16)
+        self.tables, elements = Tables(kernel.sites, self.regions, shadow), kernel.elements
+        # One block, by which the interpreter tells the records from the program's own memory.
+        sizes = STATE_SIZE, 2 * elements, 2 * elements, elements, elements, 2 * len(kernel.sites)
+        block = np.zeros(sum(sizes) + math.prod(attempt.grid), np.int64)
+        parts = np.split(block, list(itertools.accumulate(sizes)))
+        self.state, self.addresses, self.values, verdicts, origins, self.quick, self.starts = parts
+        self.verdicts, self.origins = verdicts.view(np.int8), origins.view(np.uint16)
         self.ordering, self.turn, self.atomics = Ordering(), threading.Lock(), list[int]()
+        self.samples = self.start_sampling()
+
+    def start_sampling(self) -> strides.Samples:
+        sole = {number: site.arguments for number, site in enumerate(self.kernel.sites) if site.arguments}
+        pairs = self.kernel.paired_sites if any(map(strides.is_rearranged, self.arguments.values())) else set()
+        samples = strides.Samples(pairs, {n: self.arguments[ks[0]] for n, ks in sole.items() if len(ks) == 1})
+        for number in samples.offsets:
+            self.tables.sample(number, True)
+        return samples
+
+    def place(self, site: Site) -> Location:
+        return wording.users_place(site.loc or self.kernel.kernel.loc)
+
+    def announce_writes(self) -> None:
+        writes = [site for site in self.kernel.sites if site.action in (Action.WRITE, Action.ATOMIC)]
+        for k, region in self.regions.items():
+            if region.span == ANYWHERE[1]:
+                self.tally.skip("arguments that are bare addresses", self.name)
+            elif region.is_written:
+                stores = [self.place(site) for site in writes if k in (site.arguments or ())]
+                self.warn(Written(region.start, region.span, f"`{self.arguments[k].name}`", stores))
+                if history := unwritten.history_of(self.attempt.args[k]):
+                    history.stores = dict.fromkeys(stores, self.name)
 
     def run(self) -> None:
         state, scan, handler = self.state, compiled_scan(), self.on_event
         scan_arguments = np.frombuffer(scan.pack(1, 1, 1, [state.ctypes.data]), np.int64)
         state[State.CLOCK] = state[State.LAUNCH_START] = self.shadow.clock + 1
-        state[State.IS_SYNCHRONISED] = self.kernel.is_synchronised
-        per_element = self.addresses, self.values, self.verdicts, self.origins
-        arrays = self.tables.sites, *per_element, self.tables.quick, self.starts
+        state[State.IS_SYNCHRONISED] = bool(self.kernel.sync)
+        state[State.HAS_WARPS] = self.attempt.source.kernel.attrs.get("threads", 1) > WARP and not MODE.uses_npu
+        self.quick[:] = self.tables.quick.ravel()
+        arrays = self.tables.sites, self.addresses, self.values, self.verdicts, self.origins, self.quick, self.starts
         state[State.SITES : State.SCAN] = [array.ctypes.data for array in arrays]
         state[State.SCAN], state[State.SCAN_ARGUMENTS] = scan.library["run"], scan_arguments.ctypes.data
         state[State.HANDLER], state[State.PYTHON] = id(handler), scan.pool.library["bevel_call_python"]
+        self.announce_writes()
         try:
-            with Task(f"checking {self.kernel.kernel.name}", len(self.starts), "programs", self.programs_started):
-                self.kernel.run(self.attempt.grid, [*self.attempt.args, state])
+            with Task(f"checking {self.name}", len(self.starts), "programs", self.programs_started):
+                self.kernel.engine.run(self.attempt.grid, self.attempt.args, state, handler)
         finally:
             self.shadow.clock = int(state[State.CLOCK])
+        for ours, theirs in self.samples.mismatches():
+            self.report_strides(ours, theirs)
 
     def programs_started(self) -> int:
         """Programs note their times in `starts`, in order."""
@@ -106,17 +133,23 @@ class CheckedLaunch:
     def elements(self, array: Array) -> Array:
         return array[: math.prod(self.site.shape)]
 
+    def judged(self, verdict: Verdict) -> Array:
+        return np.flatnonzero(self.elements(self.verdicts) & verdict)
+
+    def stamped(self, stamp: int) -> Site:
+        return self.kernel.sites[stamp >> SITE_SHIFT & MAX_SITES - 1]
+
     def start_segment(self, program: int) -> None:
         state = self.state
         state[State.SEGMENT_START] = state[State.CLOCK] = state[State.CLOCK] + 1
-        state[State.ORDERED_UNTIL] = 0
+        state[State.ORDERED_UNTIL], state[State.PROGRAM] = 0, program
         self.ordering.start_segment(program, int(state[State.CLOCK]))
 
     def on_resume(self, number: int, program: int) -> bool:
         if not self.turn.acquire(timeout=0.05):  # a program that is stopped does not give its turn back
             return True
         self.start_segment(program)
-        self.starts[program] = self.state[State.CLOCK]
+        self.starts[program] = self.state[State.BARRIER] = self.state[State.CLOCK]
         return False
 
     def on_pause(self, is_finished: int, program: int) -> None:
@@ -127,11 +160,16 @@ class CheckedLaunch:
             time.sleep(1e-5)
 
     def on_acquire(self, does: int, program: int) -> None:
-        self.atomics = self.elements(self.addresses)[self.elements(self.verdicts) != Verdict.FINE].tolist()
+        self.atomics = self.elements(self.addresses)[self.judged(Verdict.ACTIVE)].tolist()
         if does:
             self.ordering.acquire(self.atomics)
 
     def on_release(self, number: int, program: int) -> None:
+        state, stamp = self.state, int(self.state[State.LAST_WRITE])
+        if self.atomics and state[State.HAS_WARPS] and stamp >> CLOCK_SHIFT > state[State.BARRIER]:
+            message = f"other programs are let in before all the lanes of this {wording.noun(self.stamped(stamp))} land"
+            related = self.related(self.site, "one thread does this, with no barrier before it")
+            self.record("missing-barrier", self.stamped(stamp), message, related=related)
         self.ordering.release(self.atomics)
         self.start_segment(program)
 
@@ -153,8 +191,7 @@ class CheckedLaunch:
         argument = self.arguments[min(site.arguments, key=lambda k: self.regions[k].distance_to(address))]
         if argument.view is None:
             return f"`{argument.name}`", []
-        layout = f"whose shape is {list(argument.view.shape)} and strides are {list(argument.view.strides)}"
-        return f"`{argument.name}`", [f"this is {argument.element(address)} of `{argument.name}`, {layout}"]
+        return f"`{argument.name}`", [f"this is {argument.element(address)} of `{argument.name}`, {argument.layout}"]
 
     def element_name(self, element: int) -> str:
         """Such as `lane (3, 0) of `, or nothing for a scalar outside any parallel loop."""
@@ -162,55 +199,123 @@ class CheckedLaunch:
         indices = self.state[State.ITERATION :][:rank] if rank else np.unravel_index(element, self.site.shape)
         return f"{'iteration' if rank else 'lane'} ({', '.join(map(str, indices))}) of " if len(indices) else ""
 
-    def report(
-        self,
-        kind: str,
-        elements: Array,
-        program: int,
-        message: Callable[[str], str],
-        related: Sequence[Related] = (),
-        hint: str = "",
-    ) -> bool:
+    def record(self, kind: str, site: Site, message: str, **more: Any) -> bool:
         """Returns whether the user wants this reported."""
-        site, kernel = self.site, self.kernel.kernel
-        place = wording.users_place(site, kernel.loc)
-        if any(is_ignored(kind, x) for x in (place, *(other.location for other in related))):
-            return False
+        finding = Finding(kind, self.place(site), self.name, message, **more)
+        if is_wanted := not finding.is_ignored:
+            self.tally.record(finding)
+        return is_wanted
+
+    def first_in(self, element: int, program: int) -> str:
+        return f"first in {self.element_name(element)}program {self.ids(program)} of `{self.name}`"
+
+    def report(self, kind: str, elements: Array, program: int, message: Callable[[str], str], **more: Any) -> bool:
+        """About these elements of the current site."""
         name, notes = self.target(int(elements[0]))
-        notes.append(f"first in {self.element_name(int(elements[0]))}program {self.ids(program)} of `{kernel.name}`")
+        notes.append(self.first_in(int(elements[0]), program))
         if kind == "out-of-bounds":
-            notes += wording.missing_masks(site, elements)
-        hint = hint or wording.HINTS[kind]
-        self.record(Finding(kind, place, kernel.name, message(name), hint, notes, list(related), len(elements)))
-        return True
+            notes += wording.missing_masks(self.site, elements)
+        return self.record(kind, self.site, message(name), notes=notes, count=len(elements), **more)
 
     def related(self, site: Site, message: str) -> list[Related]:
-        return [Related(wording.users_place(site, self.kernel.kernel.loc), message)]
+        return [Related(self.place(site), message)]
+
+    def history_at(self, site: Site) -> unwritten.History:
+        history = unwritten.History()
+        for k in site.arguments or ():
+            history.extend(unwritten.history_of(self.attempt.args[k]))
+        return history
 
     def on_taint(self, use: int, program: int) -> None:
-        (kind, role), origins = USES[use], self.elements(self.origins)
-        for number in np.unique(origins[origins != 0]):
-            origin, message = self.kernel.sites[number], functools.partial(wording.taint_message, kind, role, self.site)
+        (taint, role), origins, site = USES[use], self.elements(self.origins), self.site
+        for number in np.unique(origins[origins != 0]).tolist():
+            origin = self.kernel.sites[number & ~FROM_MEMORY]
+            kind = wording.kind_of(taint, origin, number >= FROM_MEMORY)
             related = self.related(origin, wording.origin_message(kind, origin))
-            hint = wording.UNWRITTEN_HINT * (origin.op == "alloc")
-            self.report(wording.KIND_OF_TAINT[kind], np.flatnonzero(origins == number), program, message, related, hint)
+            if kind == "unwritten-memory":
+                history = unwritten.History(dict(related) | self.history_at(origin).places)
+                if role == "value" and site.action is Action.WRITE and not self.adds_to(origin):
+                    for k in site.arguments or ():  # it is stored as poison, and may never matter
+                        unwritten.track(self.attempt.args[k], history).stores = {self.place(site): self.name}
+                    continue
+                related = history.related
+            hint = wording.UNWRITTEN_HINT * (taint is Kind.UNDEFINED and origin.op == "alloc")
+            message = functools.partial(wording.taint_message, kind, role, site)
+            self.report(kind, np.flatnonzero(origins == number), program, message, related=related, hint=hint)
+
+    def adds_to(self, load: Site) -> bool:
+        return Trait.UPDATES in self.site.traits and load.arguments == self.site.arguments
 
     def on_verdicts(self, number: int, program: int) -> None:
-        verdicts, noun = self.elements(self.verdicts), wording.noun(self.site)
-        outside, racing = np.flatnonzero(verdicts == Verdict.OUTSIDE), np.flatnonzero(verdicts == Verdict.RACE)
-        if len(outside):
-            is_wanted = self.report("out-of-bounds", outside, program, lambda name: f"this {noun} falls outside {name}")
-            if not is_wanted:  # so the access is carried out
-                verdicts[outside] = Verdict.FINE
-        if len(racing):
-            other, who = self.other_side(int(self.addresses[len(verdicts) + racing[0]]), program)
+        noun, conflicts = wording.noun(self.site), self.addresses[len(self.elements(self.verdicts)) :]
+        if len(outside := self.judged(Verdict.OUTSIDE)):  # noqa: SIM102
+            if not self.report("out-of-bounds", outside, program, lambda name: f"this {noun} falls outside {name}"):
+                self.verdicts[outside] = Verdict.ACTIVE  # so the access is carried out
+        if len(racing := self.judged(Verdict.RACE)):
+            other, who = self.other_side(int(conflicts[racing[0]]), program)
             related = self.related(other, f"the other side is this {wording.noun(other)}, in {who}")
-            self.report("race", racing, program, lambda name: f"this {noun} races with {who} on {name}", related)
+            hint = wording.WEAK_ATOMIC_HINT * self.kernel.sync.has_weak_atomics
+            message = f"this {noun} races with {who} on "
+            self.report("race", racing, program, message.__add__, related=related, hint=hint)
+        if len(early := self.judged(Verdict.NO_BARRIER)):
+            other = self.stamped(int(conflicts[early[0]]))
+            related = self.related(other, f"another lane touches the same element in this {wording.noun(other)}")
+            message = f"with no barrier, this {noun} may overtake an earlier {wording.noun(other)} on "
+            self.report("missing-barrier", early, program, message.__add__, related=related)
+        if self.site.action is Action.ATOMIC and len(blank := self.judged(Verdict.UNWRITTEN)):
+            message, related = "this atomic updates unwritten memory in ", self.history_at(self.site).related
+            self.report("unwritten-memory", blank, program, message.__add__, related=related)
+
+    def on_promise(self, number: int, program: int) -> None:
+        site, tile = self.site, self.elements(self.values)
+        is_broken = promises.broken_at(site.note, site.numbers, tile.reshape(site.shape), site.size).ravel()
+        if len(broken := np.flatnonzero(is_broken & (self.elements(self.origins) == 0))):
+            notes = [*wording.promise_note(site, tile, int(broken[0])), self.first_in(int(broken[0]), program)]
+            self.record("false-hint", site, wording.promise_message(site), notes=notes, count=len(broken))
+
+    def on_sample(self, number: int, program: int) -> None:
+        if not self.samples.add(number, program, self.addresses[self.judged(Verdict.ACTIVE)]):
+            self.tables.sample(number, False)
+
+    def report_strides(self, ours: int, theirs: int) -> None:
+        (site, x), (other, y) = ((self.kernel.sites[k], self.samples.arguments[k]) for k in (ours, theirs))
+        message = f"this {wording.noun(site)} indexes `{x.name}` as if it were contiguous"
+        related = self.related(other, f"its elements are paired with those of `{y.name}` here")
+        self.record(
+            "ignored-strides", site, message, notes=[f"`{z.name}` is one {z.layout}" for z in (x, y)], related=related
+        )
+
+    @functools.cached_property
+    def allocations(self) -> Allocations:
+        named = zip(self.attempt.names, self.attempt.args)
+        return Allocations(storage_of(name, x) for name, x in named if Argument.of(name, x).view)
+
+    def on_table(self, number: int, program: int) -> None:
+        site, active = self.site, self.judged(Verdict.ACTIVE)
+        (is_known, starts, ends), addresses = self.allocations.around(self.values[active]), self.addresses[active]
+        is_outside = is_known & ((addresses < starts) | (addresses + site.size > ends))
+        self.verdicts[active[~is_outside]] = Verdict.ACTIVE
+        self.tally.skip("races and unwritten memory behind pointers from tables", self.name)
+        if not is_known.all():
+            self.tally.skip("pointers from tables into allocations that are not known", self.name)
+        if site.action in (Action.WRITE, Action.ATOMIC):
+            for start, end in {*zip(starts[is_known].tolist(), ends[is_known].tolist())}:
+                self.warn(Written(start, end - start, "memory behind a table", [self.place(site)]))
+        if is_outside.any():
+            first = int(is_outside.argmax())
+            offset, size = int(addresses[first] - starts[first]), int(ends[first] - starts[first])
+            notes = [
+                f"this is byte {offset:,} of an allocation of {size:,}",
+                self.first_in(int(active[first]), program),
+            ]
+            message = f"this {wording.noun(site)} falls outside the allocation that its pointer was loaded for"
+            if not self.record("out-of-bounds", site, message, notes=notes, count=int(is_outside.sum())):
+                self.verdicts[active] = Verdict.ACTIVE
 
     def other_side(self, stamp: int, program: int) -> tuple[Site, str]:
         """Where the conflicting access was made, and by whom."""
-        site, then = self.kernel.sites[stamp >> SITE_SHIFT & MAX_SITES - 1], stamp >> CLOCK_SHIFT
-        if self.kernel.is_synchronised:
+        site, then = self.stamped(stamp), stamp >> CLOCK_SHIFT
+        if self.kernel.sync:
             other = self.ordering.program_at(then)
         else:
             other = bisect.bisect(self.starts, then, hi=program + 1) - 1

@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 
 MAX_AXES = 8  # of a loop or a view
+# Each 16 bits of memory that nothing has written. It is a NaN in float16, bfloat16, float32 and float64.
+POISON = 0x7FF5_7FF5_7FF5_7FF5
 
 
 class State(enum.IntEnum):
@@ -18,24 +20,40 @@ class State(enum.IntEnum):
     ORDERED_FROM = 5  # Python's last answer: the stamps from here...
     ORDERED_UNTIL = 6  # ...to here come before the running segment
     SITE = 7
-    SITES = 8  # this and the following are addresses
-    ADDRESSES = 9  # of each element; after those, the stamp that each element raced with
-    VALUES = 10  # the bits that each element writes
-    VERDICTS = 11
-    ORIGINS = 12  # the site that each element's taint came from
-    QUICK = 13  # for each site, a start and a size within which no element needs the scan
-    STARTS = 14  # the clock at the start of each program
-    SCAN = 15
-    SCAN_ARGUMENTS = 16
-    HANDLER = 17  # the Python function that takes events
-    PYTHON = 18  # the native function that calls it
-    ITERATION = 19  # the indices of the running iteration of a parallel loop
+    HAS_WARPS = 8  # whether a program's threads can drift apart
+    BARRIER = 9  # the time of the program's last barrier, or of its start
+    EXCHANGE = 10  # that of the last op for which each thread needs what the others have loaded
+    LAST_WRITE = 11  # the stamp of the last write by any lane but the first
+    SITES = 12  # this and the following are addresses
+    ADDRESSES = 13  # of each element; after those, the stamp that each element conflicts with
+    VALUES = 14  # the bits that each element writes
+    VERDICTS = 15
+    ORIGINS = 16  # the site that each element's taint came from
+    QUICK = 17  # for each site, a start and a size within which no element needs the scan
+    STARTS = 18  # the clock at the start of each program
+    SCAN = 19
+    SCAN_ARGUMENTS = 20
+    HANDLER = 21  # the Python function that takes events
+    PYTHON = 22  # the native function that calls it
+    PROGRAM = 23
+    LANE = 24  # the number of the running iteration of a parallel loop
+    ITERATION = 25  # its indices
 
 
 STATE_SIZE = State.ITERATION + MAX_AXES
 
 
-SiteField = enum.IntEnum("SiteField", "ELEMENTS ACTION SIZE IS_IN_LOOP VIEWS VIEW_COUNT", start=0)
+SiteField = enum.IntEnum("SiteField", "ELEMENTS ACTION SIZE TRAITS VIEWS VIEW_COUNT", start=0)
+
+
+class Trait(enum.IntFlag):
+    IN_LOOP = enum.auto()
+    UPDATES = enum.auto()  # a write of something added to the element's old value
+    NARROW_SCOPE = enum.auto()  # an atomic that is indivisible only within its program
+    RELEASES = enum.auto()
+    MAY_READ_POISON = enum.auto()
+    NEEDS_WORD = enum.auto()  # its elements are so short that data would often look like poison
+    SAMPLED = enum.auto()  # Python is shown its addresses first
 
 
 class ViewField(enum.IntEnum):
@@ -60,15 +78,21 @@ class Action(enum.IntEnum):
 
 
 class Verdict(enum.IntEnum):
-    FINE = 0
-    OUTSIDE = 1  # every active element starts as this, until a view claims it
-    RACE = 2
+    """Bits."""
+
+    ACTIVE = 1
+    OUTSIDE = 2  # every active element starts as this, until a view claims it
+    RACE = 4
+    NO_BARRIER = 8
+    UNWRITTEN = 16
 
 
 # Why Python is called. `CheckedLaunch.on_taint` handles TAINT, and so on.
-Event = enum.IntEnum("Event", "VERDICTS TAINT IS_ORDERED RESUME PAUSE ACQUIRE RELEASE", start=0)
+Event = enum.IntEnum("Event", "VERDICTS TAINT IS_ORDERED RESUME PAUSE ACQUIRE RELEASE PROMISE SAMPLE TABLE", start=0)
 
-# An element's cell is two stamps: its last write, and a read or an atomic since. A stamp is a time, a site and a flag.
+# An element's cell is two stamps: its last write, and a read or an atomic since. A stamp is a time, a lane, a site and
+# a flag. Lanes that are a multiple of `LANES` apart pass for one.
 CELL_BYTES = 16
-SITE_SHIFT, CLOCK_SHIFT = 1, 16
-MAX_SITES = 1 << CLOCK_SHIFT - SITE_SHIFT
+SITE_SHIFT, LANE_SHIFT, CLOCK_SHIFT = 1, 16, 26
+MAX_SITES, LANES = 1 << LANE_SHIFT - SITE_SHIFT, 1 << CLOCK_SHIFT - LANE_SHIFT
+LATE = 1 << 62 - CLOCK_SHIFT  # half the time that a stamp can hold

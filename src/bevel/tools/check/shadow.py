@@ -15,7 +15,7 @@ from bevel.errors import BevelError, calling_line
 from bevel.ir.types import Array, row_major_strides
 from bevel.runtime import tensors
 from bevel.runtime.arguments import ANYWHERE, storage_of
-from bevel.tools.check.records import CELL_BYTES, MAX_AXES, VIEW_SIZE, Action, SiteField, ViewField
+from bevel.tools.check.records import CELL_BYTES, LATE, MAX_AXES, VIEW_SIZE, Action, SiteField, Trait, ViewField
 from bevel.tools.check.sites import Site
 
 # Only the pages that are touched need memory. Python names Linux's MAP_NORESERVE from 3.13 on.
@@ -91,6 +91,11 @@ class Argument:
         is_interleaved = any(stride < Region(0, run, tuple(axes[k + 1 :])).span for k, (stride, _) in enumerate(axes))
         return Region(start, region.span, unit=self.size) if is_interleaved or len(axes) > MAX_AXES else region
 
+    @property
+    def layout(self) -> str:
+        assert self.view is not None
+        return f"whose shape is {list(self.view.shape)} and strides are {list(self.view.strides)}"
+
     def element(self, address: int) -> str:
         """Where an address lies, in the view's own indices as far as they can tell."""
         offset = rest = (address - self.address) // self.size
@@ -105,13 +110,15 @@ class Argument:
 
 
 class Shadow:
-    """One block for all launches. The clock never goes back, so old stamps need no clearing."""
+    """One block for all launches. Its clock never goes back, so old stamps need no clearing."""
 
     def __init__(self) -> None:
         self.block: Array = np.zeros(0, np.uint8)
         self.clock = 1
 
     def reserve(self, count: int) -> int:
+        if self.clock > LATE:
+            self.block, self.clock = np.zeros(0, np.uint8), 1
         if count * CELL_BYTES > len(self.block):
             try:
                 self.block = np.frombuffer(mmap.mmap(-1, count * CELL_BYTES, flags=_LAZY), np.uint8)
@@ -166,8 +173,14 @@ class Tables:
         self.sites, self.quick = np.zeros((len(sites), len(SiteField)), np.int64), np.zeros((len(sites), 2), np.int64)
         for number, site in accesses.items():
             views = self.views[key := site.buffer or site.arguments]
-            elements, is_in_loop = math.prod(site.shape), site.loop_rank > 0
-            self.sites[number] = elements, site.action or 0, site.size, is_in_loop, views.ctypes.data, len(views)
+            elements = math.prod(site.shape)
+            self.sites[number] = elements, site.action or 0, site.size, site.traits, views.ctypes.data, len(views)
             first = rows[key][0]
             if not first[ViewField.CELLS] and not first[ViewField.RANK]:
                 self.quick[number] = first[ViewField.START], max(first[ViewField.SPAN] - site.size + 1, 0)
+
+    def sample(self, number: int, does: bool) -> None:
+        self.sites[number, SiteField.TRAITS] &= ~int(Trait.SAMPLED)
+        if does:
+            self.sites[number, SiteField.TRAITS] |= Trait.SAMPLED
+            self.quick[number] = 0

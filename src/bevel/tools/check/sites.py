@@ -11,12 +11,12 @@ from bevel.ir import ops
 from bevel.ir.nodes import Kernel, Op, Value
 from bevel.ir.rewrite import flows_into, reachable
 from bevel.ir.types import Shape
-from bevel.tools.check.records import Action
+from bevel.tools.check.records import Action, Trait
 
 
 @dataclass(frozen=True)
 class Site:
-    """An access, a branch, or an op where a taint may begin."""
+    """An access, a branch, a promise, or an op where a taint may begin."""
 
     op: str
     loc: Location | None
@@ -27,7 +27,9 @@ class Site:
     buffer: tuple[str, Shape] | None = None  # the name and the shape, for an on-chip buffer
     unmasked: tuple[int, ...] = ()  # the axes of a tile along which no mask changes
     loop_rank: int = 0  # of the parallel loop that it is in
+    traits: Trait = Trait(0)  # noqa: RUF009
     note: str = ""
+    numbers: tuple[int, ...] = ()  # of a promise
 
 
 def action_of(op: Op) -> Action:
@@ -38,22 +40,35 @@ def action_of(op: Op) -> Action:
     return Action.READ if op.kind in (ops.LOAD, ops.GET) else Action.ATOMIC
 
 
+def waits(op: Op) -> bool:
+    """Whether this is a loop that looks for another program's write. Barriers and promises alone make no such loop."""
+    accesses = (x for x in with_nested(op) if x.kind in ops.ACCESSES)
+    return ops.may_wait(op) and any(action_of(x) in (Action.ATOMIC, Action.POLL) for x in accesses)
+
+
+def _does(op: Op, order: str) -> bool:
+    """Whether other programs see this access as an `acquire` or a `release`. A volatile load is taken to acquire."""
+    return op.attrs.get("order", order) in (order, "acq_rel") and op.attrs.get("scope") != "cta"
+
+
 class Synchronisation:
-    """An atomic *acquires* only if its result steers the program. Others order nothing, whatever their `sem`."""
+    """An atomic *acquires* if its `sem` and `scope` say so, and its result steers the program."""
 
     def __init__(self, kernel: Kernel, footprints: Footprints) -> None:
         everything, steering = list(kernel.body.walk()), _steering(kernel)
         accesses = [op for op in everything if op.kind in ops.ACCESSES]
         atomics = [op for op in accesses if action_of(op) in (Action.ATOMIC, Action.POLL)]
-        self.acquires = {op for op in atomics if op.result in steering}
-        self.waits = any(map(ops.may_wait, everything))
+        self.steers = {op for op in atomics if op.result in steering}
+        self.acquires = {op for op in self.steers if _does(op, "acquire")}
+        self.has_weak_atomics = self.steers != self.acquires or any(op.attrs.get("scope") == "cta" for op in atomics)
+        self.waits = any(map(waits, everything))
         flags = {root for op in self.acquires for root in footprints.roots(op.pointer)}
-        spun_on = (op for loop in everything if ops.may_wait(loop) for op in with_nested(loop) if op in self.acquires)
+        spun_on = (op for loop in everything if waits(loop) for op in with_nested(loop) if op in self.acquires)
         locks = {root for op in spun_on for root in footprints.roots(op.pointer)}
         self.releases = {
             op
             for op in accesses
-            if (action_of(op) is Action.ATOMIC and flags & footprints.roots(op.pointer))
+            if (action_of(op) is Action.ATOMIC and _does(op, "release") and flags & footprints.roots(op.pointer))
             or (op.kind is ops.STORE and not op.shape and locks & footprints.roots(op.pointer))  # a plain unlock
         }
 

@@ -25,10 +25,14 @@ class Kind(enum.IntEnum):
     WRAPPED = 1
     PADDING = 2  # derives from `other`, which is no fault yet
     SPOILED = 3  # padding has changed a reduction, or made a NaN
+    NON_FINITE = 4
 
 
 Taints = dict[Kind, Value]  # a kind that is missing is clean
 CLEAN = const(0, I16)
+# Is set in the origin of an undefined element that comes from unwritten memory, and so outranks the other origins.
+FROM_MEMORY = 1 << 15
+DIVISIONS = (ops.DIV, ops.DIVU, ops.REM, ops.REMU)
 _MAY_WRAP = (ops.ADD, ops.SUB, ops.MUL, ops.SHL)
 # The other ops scramble or cut bits, as hashes and random numbers do with what they wrap on purpose.
 _PASSES_WRAPS = (*_MAY_WRAP, ops.DIV, ops.MIN, ops.MAX, ops.ABS, ops.SELECT, ops.ADDPTR, ops.CAST, ops.BITCAST)
@@ -36,7 +40,7 @@ _EXTREMES = (ops.MIN, ops.MAX, ops.MINIMUM, ops.MAXIMUM, ops.MINU, ops.MAXU)
 _MAKE_NO_NAN = (ops.SELECT, ops.CAST, ops.BITCAST, ops.NEG, ops.ABS, *_EXTREMES)
 
 
-def possible_kinds(kernel: Kernel) -> dict[Value, set[Kind]]:
+def possible_kinds(kernel: Kernel, starts_undefined: Callable[[Op], bool]) -> dict[Value, set[Kind]]:
     """For control flow and buffers, which need their taints declared before they are known."""
     kinds: dict[Value, set[Kind]] = {}
     everything, size = list(kernel.body.walk()), -1
@@ -46,6 +50,7 @@ def possible_kinds(kernel: Kernel) -> dict[Value, set[Kind]]:
         found.update(born, *(kinds.get(source, ()) for source in sources))
         if target.dtype.is_float or target.dtype is I1:
             found.discard(Kind.WRAPPED)
+        (found.add if target.dtype.is_float else found.discard)(Kind.NON_FINITE)
 
     while size != (size := sum(map(len, kinds.values()))):
         for op in everything:
@@ -55,6 +60,7 @@ def possible_kinds(kernel: Kernel) -> dict[Value, set[Kind]]:
                 born = [Kind.PADDING, Kind.SPOILED] * bool(sources) or [Kind.UNDEFINED] * is_masked
             elif op.kind in (ops.ALLOC, ops.SLICE, ops.INSERT, *_MAY_WRAP, ops.CAST):
                 born = [Kind.WRAPPED if op.kind.elementwise else Kind.UNDEFINED]
+            born += [Kind.UNDEFINED] * starts_undefined(op)
             for value in (*op.results, *ops.buffers_written(op), *(x for region in op.regions for x in region.params)):
                 flow(sources if (carried := flows_into(value)) is None else carried, value, born)
     return kinds
@@ -107,7 +113,7 @@ class Rules:
             parts = [taint.get(kind, CLEAN) for taint in taints]
             if kind is Kind.WRAPPED:
                 found[kind] = self._wrapped(step, parts, site)
-            elif all(part is CLEAN for part in parts):
+            elif all(part is CLEAN for part in parts) or (kind is Kind.NON_FINITE and not result.dtype.is_float):
                 continue
             elif op.kind is ops.SELECT:
                 # Data that padding merely chose, as in a running maximum, is still data.
@@ -115,11 +121,20 @@ class Rules:
                 found[kind] = self.b(ops.SELECT, args[0], *map(self.merged, arms))
             else:
                 found[kind] = self.merged(self._unless_ignored(step, kind, parts, k) for k in range(len(args)))
+        if self.may_divide_by_zero(op):
+            inherited, by_zero = self.e(found.get(Kind.UNDEFINED, CLEAN)), self.only(self.e(args[1]).eq(0), site())
+            found[Kind.UNDEFINED] = inherited.ne(0).choose(inherited, self.e(by_zero)).value
         padding = self.merged(taint.get(Kind.PADDING, CLEAN) for taint in taints)
         if padding is not CLEAN and result.dtype.is_float and op.kind not in _MAKE_NO_NAN:
             is_new_nan = self.e(self.b.all([self.b(ops.NE, result, result), *(self.b(ops.EQ, x, x) for x in args)]))
             found[Kind.SPOILED] = self.merged([found.get(Kind.SPOILED, CLEAN), self.only(is_new_nan, padding)])
         return found
+
+    def may_divide_by_zero(self, op: Op) -> bool:
+        if op.kind not in DIVISIONS or not op.result.dtype.is_int:
+            return False
+        divisor = self.ranges[op.args[1]]
+        return divisor.lo <= 0 <= divisor.hi
 
     def _unless_ignored(self, step: Step, kind: Kind, parts: list[Value], k: int) -> Value:
         """Operand k's taint, less the elements where the other operand is clean and settles the result alone."""
@@ -201,7 +216,8 @@ class Rules:
         def across_both(kind: Kind, combine: str = "maxu") -> Value:
             return self.merged(across(taints[side].get(kind, CLEAN), side, combine) for side in (0, 1))
 
-        found = {x: self.merged([across_both(x), taints[2].get(x, CLEAN)]) for x in (Kind.UNDEFINED, Kind.SPOILED)}
+        spreading = Kind.UNDEFINED, Kind.SPOILED, Kind.NON_FINITE
+        found = {x: self.merged([across_both(x), taints[2].get(x, CLEAN)]) for x in spreading}
         padding = [taint.get(Kind.PADDING, CLEAN) for taint in taints]
         dead = all_padding = across_both(Kind.PADDING, "minu")
         if unbroadcast(args[2]).shape == result.shape:

@@ -14,7 +14,7 @@ from bevel.passes.indexing import element_address
 
 def with_tile_ops(kernel: Kernel) -> Kernel:
     """Nothing is dropped: a load whose value nobody uses can still be out of bounds."""
-    if not kernel.body.holds(ops.ALLOC, ops.HINT):
+    if not kernel.body.holds(ops.HINT, ops.GEMM, ops.REDUCE_INTO, ops.SCAN_INTO, *ops.COPIES):
         return kernel
     rewriter = _ToTileOps(kernel, Builder(optimise=False))
     params = [Value(param.type, param.name) for param in kernel.params]

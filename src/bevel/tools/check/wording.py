@@ -11,21 +11,17 @@ import sys
 import numpy as np
 
 from bevel.errors import Location
+from bevel.ir import ops
 from bevel.ir.types import Array
 from bevel.tools.check.records import Action
 from bevel.tools.check.sites import Site
-from bevel.tools.check.taint import Kind
+from bevel.tools.check.taint import DIVISIONS, Kind
 
-KIND_OF_TAINT = {Kind.UNDEFINED: "undefined-lane", Kind.WRAPPED: "offset-overflow", Kind.SPOILED: "wrong-padding"}
-HINTS = {
-    "out-of-bounds": "mask these lanes off, or if this is on purpose, add `# bevel: ignore[out-of-bounds]`",
-    "undefined-lane": "give the load an `other`, or drop its dead lanes with `where` before they are used",
-    "offset-overflow": "convert an operand to int64 before the arithmetic",
-    "race": "give each writer its own elements, or use an atomic",
-    "wrong-padding": "pad with the reduction's identity, or reset the dead lanes with `where` just before it",
-}
+_KIND_OF_TAINT = {Kind.WRAPPED: "offset-overflow", Kind.SPOILED: "wrong-padding", Kind.NON_FINITE: "non-finite"}
 UNWRITTEN_HINT = "write every element that is read, with `T.clear` or `T.fill` if need be"
+WEAK_ATOMIC_HINT = "only atomics that acquire and release, with a scope wider than `cta`, order programs"
 _OPS = {"add": "addition", "sub": "subtraction", "mul": "multiplication", "shl": "shift", "cast": "conversion"}
+_OPS |= {"div": "division", "divu": "division", "rem": "remainder", "remu": "remainder", "reduce": "reduction"}
 
 
 def noun(site: Site) -> str:
@@ -34,26 +30,58 @@ def noun(site: Site) -> str:
     return {Action.WRITE: "store", Action.ATOMIC: "atomic"}.get(site.action, "load")
 
 
-def taint_message(kind: Kind, use: str, site: Site, target: str) -> str:
-    if kind is Kind.WRAPPED:
+def op_name(site: Site) -> str:
+    return _OPS.get(site.op, f"`{site.op}`")
+
+
+def kind_of(kind: Kind, origin: Site, is_from_memory: bool) -> str:
+    is_division = ops.TABLE.get(origin.op) in DIVISIONS
+    undefined = "unwritten-memory" if is_from_memory else "division-by-zero" if is_division else "undefined-lane"
+    return _KIND_OF_TAINT.get(kind, undefined)
+
+
+def taint_message(kind: str, use: str, site: Site, target: str) -> str:
+    if kind == "offset-overflow":
         return f"an offset of this {noun(site)} has wrapped"
-    if kind is Kind.SPOILED:
+    if kind == "wrong-padding":
         return f"padding has changed a value that is written to {target}"
+    if kind == "non-finite":
+        return f"a NaN or an infinity is written to {target}"
+    if use == "value" and kind == "unwritten-memory":
+        return f"this {noun(site)} adds up unwritten memory in {target}"
     if use == "value":
         return f"an undefined value is written to {target}"
-    return f"the {use} of this {noun(site)} is undefined"
+    return f"the {use} of this {noun(site)} " + ("comes from unwritten memory" if "memory" in kind else "is undefined")
 
 
-def origin_message(kind: Kind, origin: Site) -> str:
-    if kind is Kind.WRAPPED:
-        return f"this {origin.note} {_OPS[origin.op]} wraps"
-    if kind is Kind.SPOILED:
+def origin_message(kind: str, origin: Site) -> str:
+    if kind == "offset-overflow":
+        return f"this {origin.note} {op_name(origin)} wraps"
+    if kind == "wrong-padding":
         return "the padding comes from this load; it changed a reduction, or made a NaN"
+    if kind == "non-finite":
+        return f"this {op_name(origin)} is the first to give one"
+    if kind == "division-by-zero":
+        return f"it comes from this {op_name(origin)}, whose divisor is zero"
+    if kind == "unwritten-memory":
+        return "this load reads elements that nothing had written"
     if origin.op in ("slice", "insert"):
         return f"it comes from this {origin.op}, which reaches outside its tile"
     if origin.op == "alloc":
         return f"it comes from an element of `{origin.note}` that nothing had written"
     return f"it comes from a dead lane of this {noun(origin)}" + ", which has no `other`" * (origin.op == "load")
+
+
+def promise_message(site: Site) -> str:
+    numbers = site.numbers[0] if len(site.numbers) == 1 else list(site.numbers)
+    return "this assumption is false" if site.note == "assume" else f"`{site.note}` with {numbers} is false"
+
+
+def promise_note(site: Site, tile: Array, element: int) -> list[str]:
+    if site.note == "multiple_of":
+        return [f"the value is {int(tile[element]):,}"]
+    before = [f"{int(tile[element]):,} follows {int(tile[element - 1]):,}"] * (len(site.shape) == 1)
+    return [] if site.note == "assume" else before
 
 
 def missing_masks(site: Site, outside: Array) -> list[str]:
@@ -69,9 +97,9 @@ def _triton_folder() -> str | None:
     return os.path.dirname(spec.origin) + os.sep if spec and spec.origin else None
 
 
-def users_place(site: Site, fallback: Location | None) -> Location:
+def users_place(loc: Location | None) -> Location:
     """The innermost line that is not in Triton's own library."""
-    place, folder = site.loc or fallback or Location("<unknown>", 0), _triton_folder()
+    place, folder = loc or Location("<unknown>", 0), _triton_folder()
     while place.caller and folder and place.file.startswith(folder):
         place = place.caller
     return place

@@ -47,6 +47,7 @@ _TREATED_AS_SCRIPTS = (
     "torch._library.custom_ops",
 )
 # These pass a script's call on.
+_OWN = ("bevel.tools.standins", "bevel.tools.check.pytorch")
 _GO_BETWEENS = (
     "bevel.tools.",
     "torch.overrides",
@@ -109,7 +110,7 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 def asked_by_torch() -> bool:
     frame = sys._getframe()
     while frame.f_back and (
-        frame.f_code.co_name == "__torch_function__" or frame.f_globals.get("__package__") == __package__
+        frame.f_code.co_name == "__torch_function__" or str(frame.f_globals.get("__name__")).startswith(_OWN)
     ):
         frame = frame.f_back
     return is_part_of_torch(frame.f_globals)

@@ -25,6 +25,7 @@ from bevel.frontends.tile.values.bounds import InOneCall, Parameter
 from bevel.frontends.tile.values.buffers import Buffer, value_of
 from bevel.frontends.tile.values.scalars import HANDLE, Scalar
 from bevel.frontends.tile.values.tracing import Trace
+from bevel.ir import ops
 from bevel.ir.nodes import Kernel, Value, const
 from bevel.ir.parser import parse
 from bevel.ir.printer import to_text
@@ -208,8 +209,9 @@ class JITKernel:
         return [[np.zeros(x.extent, np.int8) for x in probed_axes(launch)] for launch in self.prim_func.trace.launches]
 
     def _probed(self, plan: _Plan) -> list[_Step]:
-        """The launches as `check` needs them, to see an index past an on-chip buffer."""
-        if not any(self._probed_tensors):
+        """The launches as `check` needs them, with their barriers and promises, and a probe for each on-chip index."""
+        has_more = any(launch.body.holds(ops.BARRIER, ops.PROMISE) for launch in self.prim_func.trace.launches)
+        if not (has_more or any(self._probed_tensors)):
             return plan.launches
         launchers, more = self._probing_launchers[plan.is_large], self._probed_tensors
         return [x._replace(launcher=launchers[x.number], sizes=x.sizes + more[x.number]) for x in plan.launches]

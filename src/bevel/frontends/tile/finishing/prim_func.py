@@ -82,7 +82,7 @@ def kernels_of(function: PrimFunc, pass_configs: Mapping[str, Any], with_probes:
                 checks.check_reads(kernel)
             if not pass_configs.get("tl.disable_data_race_check"):
                 checks.check_races(kernel)
-        kernels.append(promote_variables(expand_threads(kernel, launch.thread, math.prod(launch.threads))))
+        kernels.append(promote_variables(expand_threads(kernel, launch.thread, math.prod(launch.threads), with_probes)))
         verify(kernels[-1])
     return kernels
 

@@ -40,14 +40,15 @@ class Copier(Rewriter):
 
 
 def copied_body(launch: Launch, keeps_probes: bool, keeps_marks: bool = False) -> Region:
-    class Stripper(Copier):
+    class Filter(Copier):
         def visit(self, op: Op) -> Sequence[Value]:
             if op.kind is MARK:
                 return self.copy(op) if keeps_marks else []
             is_addressing = op.kind is ops.ADDPTR and isinstance(op.pointer, Axis)
-            return [] if not keeps_probes and (is_addressing or axis_of(op)) else self.copy(op)
+            is_for_check = is_addressing or axis_of(op) or op.kind is ops.PROMISE
+            return [] if is_for_check and not keeps_probes else self.copy(op)
 
-    return Stripper(Kernel("", launch.body)).region(launch.body, is_loop=False)
+    return Filter(Kernel("", launch.body)).region(launch.body, is_loop=False)
 
 
 class _Dependence(OnDemand[frozenset[Value]]):

@@ -27,11 +27,12 @@ TEMPORARY = "temporary"  # a scope: what the IR calls `local`, which until this 
 Mask = tuple[Value, ...]
 
 
-def expand_threads(kernel: Kernel, thread: Value, count: int) -> Kernel:
+def expand_threads(kernel: Kernel, thread: Value, count: int, keeps_barriers: bool) -> Kernel:
+    """The loops run in order, so only `check` needs the barriers."""
     _Divergence(kernel, thread)  # only for its errors, which apply to dead code too
     # A variable that carries a name which nothing reads must not make a loop look as if it needed threads.
     kernel = dataclasses.replace(kernel, body=without_dead_code(kernel.body))
-    return _Expander(kernel, _Divergence(kernel, thread), thread, count).run(threads=count)
+    return _Expander(kernel, _Divergence(kernel, thread), thread, count, keeps_barriers).run(threads=count)
 
 
 class _Divergence:
@@ -120,8 +121,9 @@ class _ForThread(OnDemand[Value]):
 
 
 class _Expander(Rewriter):
-    def __init__(self, kernel: Kernel, varying: _Divergence, thread: Value, count: int) -> None:
+    def __init__(self, kernel: Kernel, varying: _Divergence, thread: Value, count: int, keeps_barriers: bool) -> None:
         super().__init__(kernel)
+        self.keeps_barriers = keeps_barriers
         self.varying, self.thread, self.count, self.f = varying, thread, count, Builder()
         self.waiting: dict[Value, Value] = {}  # the buffer of each value whose run has ended
         self.aliases: dict[Value, Value] = {}
@@ -148,6 +150,7 @@ class _Expander(Rewriter):
                 self.b.loc = op.loc
                 if op.kind is ops.BARRIER:
                     self.count = op.attrs.get("threads", self.count)  # a dialect may change their number
+                    self.visit(op)
                 elif differs and op.regions:
                     _LOWERINGS[op.kind](self, op)
                 else:
@@ -168,7 +171,7 @@ class _Expander(Rewriter):
             flat = Expr(self.f, op.args[-1]).to(I64) * self.count + Expr(self.f, self.thread).to(I64)
             return self.copy(op, [*op.args[:-1], flat.value])
         if op.kind is ops.BARRIER:
-            return []
+            return self.b.emit(ops.BARRIER) if self.keeps_barriers and not self.is_in_a_loop else []
         was, self.is_in_a_loop = self.is_in_a_loop, self.is_in_a_loop or op.kind is ops.PARALLEL
         results = self.copy(op)
         self.is_in_a_loop = was

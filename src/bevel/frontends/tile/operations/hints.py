@@ -10,10 +10,12 @@ from bevel.errors import MissingName
 from bevel.frontends.tile.operations import options
 from bevel.frontends.tile.operations.keywords import check_names
 from bevel.frontends.tile.values.buffers import GLOBAL, Buffer
+from bevel.frontends.tile.values.scalars import condition
 from bevel.frontends.tile.values.tracing import current, fault, require_trace
+from bevel.ir import ops
 
 # Each is accepted and changes nothing. `keywords.HINTS` has the keywords that they take.
-ADVICE = """assume use_swizzle annotate_l2_hit_ratio annotate_min_blocks_per_sm annotate_restrict_buffers reads writes
+ADVICE = """use_swizzle annotate_l2_hit_ratio annotate_min_blocks_per_sm annotate_restrict_buffers reads writes
     annotate_producer_reg_dealloc annotate_consumer_reg_alloc disable_warp_group_reg_alloc no_set_max_nreg evaluate"""
 _HINT_ATTRIBUTES = ("tir.noalias", "tirx.noalias", "tl.non_restrict_params", "tir.is_entry_func", "tirx.is_entry_func")
 _HAND_SCHEDULING = re.compile(
@@ -25,6 +27,12 @@ _FOREIGN_CODE = re.compile(r"^call_|import_source|access_ptr|address_of|SourceCo
 
 def advice(*args: Any, **kwargs: Any) -> None:
     """Accepted, so that the kernel need not change."""
+
+
+def assume(cond: Any) -> None:
+    """Only `bevel check` looks at it."""
+    if kernel := require_trace("`T.assume`").device:
+        kernel.emit(ops.PROMISE, [condition(cond)], {"claim": "assume", "numbers": ()})
 
 
 def annotate_safe_value(safe_value_map: Mapping[Any, Any]) -> None:

@@ -25,7 +25,6 @@ _HINTS = {
     "Tensor Buffer match_buffer": "align offset_factor",
     "ptr handle": "is_size_var",
     "make_tensor_from_addr": "storage_scope",
-    "assume": "cond",
     "evaluate": "value",
     "use_swizzle": "panel_size order enable",
     "annotate_l2_hit_ratio": "l2_hit_ratio_map",

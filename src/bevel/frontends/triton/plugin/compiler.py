@@ -24,11 +24,12 @@ def takes_the_gpu() -> bool:
 
 class BevelBackend(compiler.BaseBackend):  # type: ignore[misc]
     def __init__(self, target: Any) -> None:
-        from bevel.frontends.triton import deferral, guarded_cache
+        from bevel.frontends.triton import deferral, guarded_cache, promises
 
         super().__init__(target)
         guarded_cache.install()
         internals.identify_triton_quickly()
+        promises.install()
         self.is_gpu = target.backend == "cuda" and not is_host(target)
         self.is_deferring = self.is_gpu and deferral.is_deferring.get()
 
