@@ -52,7 +52,7 @@ def test_the_command_reports_in_text_json_and_sarif(tmp_path):
           |         ^
           = help: give the load an `other`, or drop its dead lanes with `where` before they are used
 
-        bevel check: 1 error, 0 warnings in 2 launches
+        bevel check: 1 error, 0 warnings in 2 launches of 1 kernel
         """)
     report = json.loads((tmp_path / "r.json").read_text())
     (finding,) = report["findings"]
@@ -73,19 +73,15 @@ def test_the_pytest_plug_in_fails_only_the_test_with_the_fault(tmp_path):
     assert "1 failed, 1 passed" in done.stdout
 
 
-def test_checking_raises_and_can_try_every_config():
-    def tuned():
-        @triton.autotune([triton.Config({"B": size}) for size in (4, 8, 16)], key=[])
-        @triton.jit
-        def clear(x, B: tl.constexpr):
-            tl.store(x + tl.arange(0, B), 0)
+def test_checking_raises_for_an_error_and_for_nothing_checked():
+    @triton.jit
+    def clear(x):
+        tl.store(x + tl.arange(0, 16), 0)
 
-        return clear[(1,)]
-
-    with bevel.checking():
-        tuned()(torch.ones(8))
-    with pytest.raises(bevel.BevelError, match="this store falls outside `x`"), bevel.checking(all_configs=True):
-        tuned()(torch.ones(8))
+    with pytest.raises(bevel.BevelError, match="this store falls outside `x`"), bevel.checking():
+        clear[(1,)](torch.ones(8))
+    with pytest.raises(bevel.BevelError, match="nothing was checked"), bevel.checking():
+        clear[(0,)](torch.ones(8))
 
 
 @pytest.mark.parametrize("name", JOBS)

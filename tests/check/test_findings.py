@@ -129,6 +129,7 @@ def races(x, y, z, w, alias, out):
     tl.store(x + i, i)
     tl.store(out + p * 8 + i, tl.load(x + i))
     tl.store(y + p * 8 + i // 2, i // 2)
+    tl.debug_barrier()
     tl.store(y + p * 8 + i // 2, i)  # fault: race
     tl.store(z, p)  # fault: race
     if p == 0:

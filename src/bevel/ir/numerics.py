@@ -43,6 +43,8 @@ def poison(dtype: DType, shape: tuple[int, ...]) -> Array:
 
 def convert(x: Array, source: DType, to: DType, is_unsigned: bool = False, toward_zero: bool = False) -> Array:
     """`is_unsigned` says how to read the integer side, whichever side that is."""
+    if source.is_narrow_float and to is F32:
+        return x.astype(np.float32)
     if source.is_float:
         wide = x.astype(np.float64)
         return narrow(wide, to, toward_zero, source is not F64) if to.is_float else _saturate(wide, to, is_unsigned)
@@ -98,26 +100,34 @@ def _saturate(x: Array, to: DType, is_unsigned: bool) -> Array:
 
 
 def multiply_high(a: Array, b: Array) -> Array:
-    product = unsigned(a).astype(object) * unsigned(b).astype(object)
+    wide = object if a.itemsize == 8 else np.uint64
+    product = unsigned(a).astype(wide) * unsigned(b).astype(wide)
     return np.array(product >> 8 * a.itemsize, f"u{a.itemsize}")
 
 
 def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
-    return libm("fmaf" if a.dtype == np.float32 else "fma", 3, a.dtype)(a, b, c)
+    if a.dtype != np.float32:
+        return libm("fma", 3)(a, b, c)
+    # The product is exact in float64. The sum is rounded to odd, so that a second rounding does no harm.
+    product, addend = a.astype(np.float64) * b, c.astype(np.float64)
+    total = np.asarray(product + addend)
+    error = (product - (total - (taken := total - product))) + (addend - taken)
+    is_inexact = np.isfinite(total) & (error != 0)
+    truncated = _step_toward_zero(total, is_inexact & (np.signbit(error) != np.signbit(total)))
+    return np.asarray(unsigned(truncated) | is_inexact).view(np.float64).astype(np.float32)
 
 
 @functools.cache
-def libm(name: str, arity: int, dtype: np.dtype[Any] = F64.numpy) -> Callable[..., Array]:
+def libm(name: str, arity: int) -> Callable[..., Array]:
     """The C library's function `name`, applied element by element."""
-    c_type = ctypes.c_float if dtype == np.float32 else ctypes.c_double
-    first = ctypes.c_int if name in TAKE_AN_ORDER else c_type
-    function = ctypes.CFUNCTYPE(c_type, first, *[c_type] * (arity - 1))((name, c_math_library()))
+    first = ctypes.c_int if name in TAKE_AN_ORDER else ctypes.c_double
+    function = ctypes.CFUNCTYPE(ctypes.c_double, first, *[ctypes.c_double] * (arity - 1))((name, c_math_library()))
     lanewise: Any = np.frompyfunc(function, arity, 1)
     if name in TAKE_AN_ORDER:
         return lambda order, x: np.asarray(
-            lanewise(np.nan_to_num(order).clip(-MAX_ORDER, MAX_ORDER).astype(int), x), dtype
+            lanewise(np.nan_to_num(order).clip(-MAX_ORDER, MAX_ORDER).astype(int), x), float
         )
-    return lambda *args: np.asarray(lanewise(*args), dtype)
+    return lambda *args: np.asarray(lanewise(*args), float)
 
 
 @functools.cache

@@ -42,6 +42,8 @@ def _arithmetic(
 
     def meaning(op: Op, *args: Array) -> Array:
         dtype = op.args[0].dtype
+        if dtype is I1 and name in ("and", "or", "xor"):
+            return np.asarray(function(*args))
         if dtype is I1:  # one signed bit: true is -1
             return np.asarray(function(*(np.asarray(-arg.astype(np.int8)) for arg in args)) & 1, bool)
         if dtype.bits < 32 and dtype.is_float and name not in ("neg", "abs"):
@@ -53,7 +55,11 @@ def _arithmetic(
 
 
 def _as_unsigned(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: function(*map(unsigned, args))
+    def on_unsigned(*args: Array) -> Any:
+        result = np.asarray(function(*map(unsigned, args)))
+        return result.view(args[0].dtype) if result.itemsize == args[0].itemsize and result.dtype != bool else result
+
+    return on_unsigned
 
 
 def _remainder(a: Array, b: Array) -> Any:

@@ -217,6 +217,11 @@ def identity(combine: str, dtype: DType) -> Const:
     return const({"mul": 1, "and": -1, "minu": -1, "min": high, "max": low}.get(combine, 0), dtype)
 
 
+_ON_INTEGERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+_ON_INTEGERS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+
+
+@functools.lru_cache(256)
 def combining(combine: str, dtype: DType) -> Callable[[Array, Array], Array]:
     """What a named combiner does to two arrays."""
     step = Op(COMBINERS[combine], [Value(Type(dtype))] * 2)
@@ -254,6 +259,9 @@ def combine_lanes(machine: Machine, op: Op, sources: Sequence[Value], scans: boo
     if op.many("box"):
         inside = box_lanes(machine, op, sources[0].shape)
         arrays = [np.where(inside, arrays[0], identity(op.attrs["combine"], wide).array)]
+    if dtype.is_int and dtype is not I1 and not (scans or op.regions):  # exact in any order, so NumPy may choose
+        x = numerics.unsigned(arrays[0]) if op.attrs["combine"].endswith("u") else arrays[0]
+        return [np.asarray(_ON_INTEGERS[op.attrs["combine"].rstrip("u")].reduce(x, axis, x.dtype)).view(dtype.numpy)]
     combine = _combiner(machine, op, wide)
     direction = -1 if "reverse" in op.attrs else 1
     arrays = [np.moveaxis(x, axis, 0)[::direction] for x in arrays]
@@ -326,9 +334,10 @@ def multiply_matrices(machine: Machine, op: Op, a: Array, b: Array, addend: Arra
     total = np.matmul(left, right) + addend.astype(wide)
     if not dtype.is_float:
         return np.asarray(total, dtype.numpy)
-    if left.shape[-1] == a.shape[-1]:  # NumPy starts its sums from 0.0, which loses a sum of negative zeros
+    # NumPy starts its sums from 0.0, which loses a sum of negative zeros.
+    if left.shape[-1] == a.shape[-1] and (may_be_lost := (total == 0) & np.signbit(addend.astype(wide))).any():
         any_positive = np.matmul(np.signbit(left), np.signbit(right)) | np.matmul(~np.signbit(left), ~np.signbit(right))
-        total = np.where((total == 0) & np.signbit(addend.astype(wide)) & ~any_positive, -0.0, total)
+        total = np.where(may_be_lost & ~any_positive, -0.0, total)
     return numerics.narrow(total, dtype)
 
 

@@ -25,7 +25,7 @@ from bevel.tools.check.scan import compiled_scan
 # They gain little on instrumented code, and cost compile time.
 _SKIPPED_PASSES = frozenset(["mem2reg", "split_loops", "fold_known_values", "prefetch_streams"])
 # Costs are counted, not timed, so that a run can be repeated. The unit is the interpreter's time for one small op.
-_COMPILING_AN_OP, _ELEMENTS_PER_UNIT, _ACCESS = 500, 2000, 8
+_COMPILING_AN_OP, _ELEMENTS_PER_UNIT, _ACCESS = 700, 2000, 8
 Handler = Callable[[int, int, int], bool | None]
 
 
