@@ -96,7 +96,7 @@ def marked_kernel(function: PrimFunc, launch: Launch, name: str) -> Kernel | Non
     for step in launch.lowering:
         kernel = step(kernel)
     kernel = dataclasses.replace(kernel, body=_InLockstep(kernel).region(kernel.body, is_loop=False))
-    kernel = promote_variables(expand_threads(kernel, launch.thread, math.prod(launch.threads)))
+    kernel = promote_variables(expand_threads(kernel, launch.thread, math.prod(launch.threads), False))
     return kernel.with_attrs(**{ORIGINS: params})
 
 
