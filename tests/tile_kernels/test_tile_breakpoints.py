@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 from debugging import PAST_THE_CALL, line_of, statement, stops, talk
 
@@ -71,3 +74,33 @@ def test_an_autotuners_trials_do_not_stop(monkeypatch):
     tuned = bevel.autotune(configs=[{"unused": 0}, {"unused": 1}], warmup=0, rep=0)(bevel.jit(scaled))
     with set_autotune_inputs(np.zeros(4, np.float32), None):
         assert len(stops(monkeypatch, lambda: launch(tuned("tile")))) == 1
+
+
+ON_TWO_CORES = """
+import torch, tilelang, tilelang.ascend.language as T
+
+@T.prim_func
+def main(A: T.Tensor((32, 16), "float16"), C: T.Tensor((32, 32), "float32")):
+    with T.Kernel(1):
+        a, acc = T.alloc_l1((32, 16), "float16"), T.alloc_l0c((32, 32), "float32")
+        mine = T.alloc_shared((16, 32), "float32")
+        with T.Vector() as sid:
+            for once in T.serial(1):
+                T.ascend_cross_core_wait_flag(2, "PIPE_MTE3", 2)
+                T.copy(mine, C[sid * 16, 0])
+        with T.Cube():
+            T.copy(A, a)
+            T.gemm(a, a, acc, transpose_B=True, clear_accum=True)
+            breakpoint()
+            T.dual_copy(acc, mine)
+            T.ascend_cross_core_set_flag(2, "PIPE_FIX", 2)
+
+print("sum", tilelang.compile(main, out_idx=-1)(torch.ones(32, 16, dtype=torch.half, device="cuda")).sum().item())
+"""
+
+
+def test_it_stops_under_the_stand_ins_and_between_cores(tmp_path):
+    (script := tmp_path / "script.py").write_text(ON_TWO_CORES)
+    command = [sys.executable, "-m", "bevel", "run", str(script)]
+    done = subprocess.run(command, input="p acc[3, 4]\ncontinue\n", capture_output=True, text=True, timeout=120)
+    assert done.stdout.endswith("(Pdb) np.float32(16.0)\n(Pdb) sum 16384.0\n"), done

@@ -87,7 +87,7 @@ class Launcher:
 
     def launch(self, x: int, y: int, z: int, args: Sequence[Any], stream: int | None = None) -> None:
         if not (type(x) is type(y) is type(z) is int and x > 0 and y > 0 and z > 0 and x * y * z <= _LARGEST_AXIS):
-            x, y, z = checked_grid((x, y, z))
+            x, y, z = _checked_grid((x, y, z))
             if not x * y * z:
                 return
         variant = self._first_variant(args)
@@ -126,7 +126,7 @@ class Launcher:
         def without(failures: Sequence[str]) -> Launch:
             return functools.reduce(lambda variant, failed: variant.without[failed], failures, first).launch
 
-        grid, first = checked_grid((x, y, z)), self._first_variant(args)
+        grid, first = _checked_grid((x, y, z)), self._first_variant(args)
         make = None if watchers or not all(grid) else target_named(first.target).shortcut
         if not make or not (found := make(without, grid, args)):
             return None
@@ -139,7 +139,7 @@ class Launcher:
         """Have a worker compile what this launch would run. `read` stands for the source's own, and is picklable."""
         from bevel.runtime import workers
 
-        grid, variant = checked_grid((x, y, z)), self._first_variant(args)
+        grid, variant = _checked_grid((x, y, z)), self._first_variant(args)
         precompile = target_named(variant.target).precompile
         if watchers or not all(grid) or not precompile or not workers.are_available():
             return []
@@ -154,7 +154,7 @@ def is_for_gpu(args: Collection[Any]) -> bool:
     return not any(map(is_host_only, args))
 
 
-def checked_grid(grid: tuple[Any, Any, Any]) -> tuple[int, int, int]:
+def _checked_grid(grid: tuple[Any, Any, Any]) -> tuple[int, int, int]:
     hint = f"a grid is one to three whole numbers, each from 0 to {_LARGEST_AXIS:,}"
     try:
         x, y, z = map(operator.index, grid)

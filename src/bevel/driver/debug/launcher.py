@@ -12,7 +12,7 @@ import numpy as np
 
 from bevel.driver.debug import settings
 from bevel.driver.debug.marks import MARK
-from bevel.driver.launch import Launcher, checked_grid
+from bevel.driver.launch import Launcher
 from bevel.errors import BevelError, Location
 from bevel.ir.nodes import Kernel
 from bevel.runtime.arguments import Packer
@@ -34,22 +34,20 @@ class StoppingLauncher(Launcher):
         super().__init__(source, names)
         self.marked, self.first_stop, self.is_announced = marked, first_stop, False
 
-    def launch(self, x: int, y: int, z: int, args: Sequence[Any], stream: int | None = None) -> None:
+    def _run(self, variant: Any, x: int, y: int, z: int, args: Sequence[Any], stream: int | None) -> None:
         if not settings.is_off():
-            if where := refuser or (self._first_variant(args).target == "cuda" and "a launch on a GPU"):
+            if where := refuser or (variant.target == "cuda" and "a launch on a GPU"):
                 message = f"`{self.marked.name}` has a breakpoint, and {where} cannot stop at it"
                 hint = "use `bevel run --target cpu`, or pass over it with PYTHONBREAKPOINT=0"
                 raise BevelError("unsupported-breakpoint", message, self.first_stop, hint)
-            callers = (
-                (x.f_globals.get("__name__"), x.f_code.co_name) for x, _ in traceback.walk_stack(sys._getframe())
-            )
-            if all(grid := checked_grid((x, y, z))) and trials.isdisjoint(callers):
+            stack = traceback.walk_stack(sys._getframe())
+            if trials.isdisjoint((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in stack):
                 with _one_prompt:
-                    self._dry_run(grid, args)
-        super().launch(x, y, z, args, stream)
+                    self._dry_run((x, y, z), args)
+        super()._run(variant, x, y, z, args, stream)
 
     def shortcut(self, x: int, y: int, z: int, args: Sequence[Any]) -> None:
-        """Every launch must come through `launch`."""
+        """Every launch must come through `_run`."""
 
     def _dry_run(self, grid: tuple[int, int, int], args: Sequence[Any]) -> None:
         from bevel.driver.debug.dry_run import DryRun

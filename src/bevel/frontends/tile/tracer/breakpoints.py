@@ -43,6 +43,7 @@ class Marker:
     def __init__(self, function: FunctionType, scope: Scope, trace: Trace) -> None:
         self.function, self.scope, self.trace, self.is_entry = function, scope, trace, True
         self.outside: dict[str, Any] = {}  # the names before the parallel loop that is open
+        self.settled: dict[str, Any] = {}
         trace.is_marked |= bool(_macros_that_stop or _may_stop(function) or settings.lines())
 
     def before(self, node: ast.stmt) -> bool:
@@ -58,8 +59,13 @@ class Marker:
         if self.trace.is_marked and (kernel := self.trace.device):
             self.emit(kernel, lambda names: Site(self.function, loop.lineno if loop else None, names))
 
+    def settle(self) -> None:
+        """After a `with`, whose values may belong to another core. They were marked at its end."""
+        self.settled = dict(self.scope)
+
     def emit(self, kernel: Device, make_site: Callable[[dict[str, Shown]], Site | None]) -> None:
-        held = {name: x for name, x in self.scope.items() if name in self.scope.locals}
+        self.settled = {name: x for name, x in self.settled.items() if self.scope.get(name, UNBOUND) is x}
+        held = {name: x for name, x in self.scope.items() if name in self.scope.locals and name not in self.settled}
         if kernel.parallel_depth:  # the loop must not come to depend on a thread's values because of its marks
             held = {name: x for name, x in held.items() if self.outside.get(name, UNBOUND) is not x}
         else:

@@ -158,7 +158,8 @@ class Runner(Statements):
         if isinstance(manager, launches.Kernel):
             return self.launch(node, manager, lambda ids: inside(ids[0] if len(ids) == 1 else ids))
         with manager as value:
-            return inside(value)
+            inside(value)
+        return self.marker.settle() if self.trace.device and self.trace.is_marked else None
 
     def launch(self, node: ast.With, kernel: launches.Kernel, program: loops.Body) -> None:
         """A `return` on a run-time condition ends the programs, or the threads, that meet it."""

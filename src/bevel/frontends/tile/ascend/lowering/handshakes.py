@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from bevel.analysis.footprints import with_nested
+from bevel.driver.debug.marks import MARK
 from bevel.errors import BevelError
 from bevel.ir import ops
 from bevel.ir.nodes import Const, Kernel, Op, Region, Value, const
@@ -88,15 +89,20 @@ class _Merger:
             elif side is not None:
                 self.pending[side].append(op)
             else:
-                if op.kind is not ops.ALLOC:
+                if op.kind is MARK:  # it may stand between two blocks that wait for each other
+                    self.run()
+                elif op.kind is not ops.ALLOC:
                     self.drain()
                 self.done.append(op)
         self.drain()
         return self.done
 
-    def drain(self) -> None:
+    def run(self) -> None:
         while any(map(self.advance, self.pending.values())):
             pass
+
+    def drain(self) -> None:
+        self.run()
         for queue in filter(None, self.pending.values()):
             message = f"`T.{queue[0].attrs['side']}` waits here for a flag that the other side does not set in time"
             raise BevelError("deadlock", message, queue[0].loc, "each wait needs a set of its own")
