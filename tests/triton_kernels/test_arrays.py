@@ -102,8 +102,11 @@ def test_what_cannot_be_used_is_refused_at_the_launch(out, problem):
 
 
 def test_tritons_private_parts_are_where_they_were():
+    assert triton.runtime.driver.active
     assert "create_function_from_signature(self.signature, self.params, backend)" in inspect.getsource(
         triton.JITFunction.create_binder
     )
+    writer = inspect.getsource(triton.runtime.jit.create_function_from_signature.args[0])
+    assert "\n    specialization = [{" in writer and "exec(func_body, func_namespace)" in writer, "see `_binder`"
     for hook in ("pre_hook", "post_hook"):
         assert f"self.{hook} = _{hook}" in inspect.getsource(Autotuner), "see `_own_hook`"

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import functools
 import importlib
-import itertools
+import re
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,9 @@ from bevel.runtime.arguments import check_array, refuse
 from bevel.runtime.program import Source
 
 PLAIN: set[type] = set()  # the types of argument that have been seen to need nothing from here
+_GUARDED = r"""    try: \1
+    except _bevel_error: specialization = None
+    if specialization is None: return _bevel_arrays(params, options)"""
 
 
 def _is_foreign(value: Any) -> bool:
@@ -52,23 +56,24 @@ def _given(value: Any) -> Any:
     return value.given if isinstance(value, _Described) else value
 
 
-def _binder(own: Callable[..., Any], signature: Any, params: Sequence[Any], backend: Any) -> Callable[..., Any]:
-    """The grid's function, the hooks and the launcher are still given the caller's own objects."""
-    bind: Callable[..., Any] = own(signature, params, backend)
+def _binder(own: Callable[..., Any], signature: Any, params: Sequence[Any], backend: Any) -> Any:
+    """Triton writes a function that binds a launch's arguments. It gets a `try`: a wrapper would cost 0.5 us."""
     if not type(backend).__module__.startswith("bevel."):
-        return bind
-    names = list(signature.parameters)
+        return own(signature, params, backend)
+    unchanged = functools.cache(lambda: own(signature, params, backend))
 
-    def bind_arrays(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return bind(*args, **kwargs)
-        except TypeError:
-            pass
-        described = map(_described, itertools.chain(names, itertools.cycle(names[-1:] or [""])), args)
-        bound, *rest = bind(*described, **{name: _described(name, x) for name, x in kwargs.items()})
+    def bind_arrays(named: dict[str, Any], options: dict[str, Any]) -> Any:
+        """The grid's function, the hooks and the launcher are still given the caller's own objects."""
+        call = signature.bind_partial()
+        call.arguments = {name: _described(name, x) for name, x in named.items()}
+        bound, *rest = unchanged()(*call.args, **call.kwargs, **options)
         return {name: _given(x) for name, x in bound.items()}, *rest
 
-    return bind_arrays
+    def define(text: str, scope: dict[str, Any]) -> None:
+        scope.update(__name__=__name__, _bevel_arrays=bind_arrays, _bevel_error=TypeError)
+        exec(re.sub(r"(?m)^    (specialization = .*)", _GUARDED, text), scope)
+
+    return FunctionType(own.__code__, {**own.__globals__, "exec": define})(signature, params, backend)
 
 
 class _Resettable(NamedTuple):

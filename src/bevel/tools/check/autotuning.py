@@ -18,6 +18,7 @@ from triton.runtime import driver
 from triton.runtime.autotuner import Autotuner
 
 from bevel.driver import tuning
+from bevel.driver.debug.launcher import trials
 from bevel.driver.launch import Attempt
 from bevel.errors import calling_line
 from bevel.frontends.triton.autotune import alike
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 Bytes = dict[tuple[int, int], Array]  # by their start and their count
 # As in Triton's own cache, a key's first launch decides which configs survive pruning.
 _pruned: weakref.WeakKeyDictionary[Any, dict[Hashable, list[Any]]] = weakref.WeakKeyDictionary()
+trials.add((__name__, "_try_each"))
 
 
 @dataclass
