@@ -1,6 +1,7 @@
 """`bevel check` as a command, a context manager and a pytest plug-in; and that checking changes no result."""
 
 import json
+import os
 import runpy
 import subprocess
 import sys
@@ -14,6 +15,9 @@ import triton.language as tl
 from jobs import JOBS, Setting
 
 import bevel
+from bevel.errors import Location
+from bevel.tools.check.findings import Finding
+from bevel.tools.check.reports import as_sarif
 
 PROGRAM = """\
 import torch, triton, triton.language as tl
@@ -58,19 +62,78 @@ def test_the_command_reports_in_text_json_and_sarif(tmp_path):
     (finding,) = report["findings"]
     assert (report["version"], finding["severity"], finding["kernel"]) == (1, "error", "total")
     assert (finding["line"], finding["related"][0]["line"]) == (7, 6)
-    (result,) = json.loads((tmp_path / "r.sarif").read_text())["runs"][0]["results"]
-    assert result["ruleId"] == "undefined-lane"
+    (run,) = json.loads((tmp_path / "r.sarif").read_text())["runs"]
+    (result,) = run["results"]
+    assert (result["ruleId"], list(result["partialFingerprints"])) == ("undefined-lane", ["bevel/v1"])
     assert result["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == "my%20prog.py"
+    assert all(rule["fullDescription"]["text"] and rule["help"]["text"] for rule in run["tool"]["driver"]["rules"])
 
 
-def test_the_pytest_plug_in_fails_only_the_test_with_the_fault(tmp_path):
-    tests = "def test_tail():\n    assert launch(5) == 5\ndef test_whole():\n    assert launch(8) == 8\n"
-    (tmp_path / "test_total.py").write_text(PROGRAM + tests)
+def test_sarif_names_a_place_by_the_repository_and_by_its_text(tmp_path, monkeypatch):
+    def result(checkout, above):
+        for folder in (".git", "tests"):
+            (tmp_path / checkout / folder).mkdir(parents=True)
+        (path := tmp_path / checkout / "kernel.py").write_text("\n" * above + "tl.store(x, 1)\n")
+        monkeypatch.chdir(tmp_path / checkout / "tests")
+        return as_sarif([Finding("race", Location(str(path), above + 1), "k", "")])["runs"][0]["results"][0]
+
+    one, other = result("one", 0), result("other", 5)
+    assert one["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == "kernel.py"
+    assert one["partialFingerprints"] == other["partialFingerprints"]
+
+
+CHILDREN = """
+import multiprocessing, subprocess, sys
+
+if __name__ == "__main__" and sys.argv[1:]:
+    launch(7)
+elif __name__ == "__main__":
+    import os
+    subprocess.run([sys.executable, __file__, "child"], env={"PYTHONPATH": os.pathsep.join(sys.path), **CACHES})
+    multiprocessing.get_context("fork").Process(target=launch, args=[5]).start()
+"""
+
+
+def test_children_get_the_stand_ins_and_their_findings_are_merged(tmp_path):
+    caches = {name: value for name, value in os.environ.items() if name.endswith("CACHE_DIR")}
+    (tmp_path / "family.py").write_text(f"{PROGRAM}CACHES = {caches}\n{CHILDREN}")
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "--bevel-check"], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, "-m", "bevel", "check", tmp_path / "family.py"], capture_output=True, text=True
     )
+    assert done.returncode == 1
+    assert done.stderr.endswith("1 error, 0 warnings in 2 launches of 1 kernel, in 2 processes\n")
+
+
+def test_a_run_that_launches_nothing_fails(tmp_path):
+    (tmp_path / "test_idle.py").write_text("def test_nothing():\n    pass\n")
+    for command in (["bevel", "check"], ["pytest", "--bevel-check"]):
+        done = subprocess.run([sys.executable, "-m", *command, "test_idle.py"], cwd=tmp_path, capture_output=True)
+        assert done.returncode and b"nothing was checked" in done.stdout + done.stderr
+
+
+TESTS = """
+@triton.jit
+def logarithm(x):
+    tl.store(x, tl.log(tl.load(x)))
+
+def test_tail():
+    assert launch(5) == 5
+
+def test_whole():
+    assert launch(8) == 8
+
+def test_warning():
+    logarithm[(1,)](torch.zeros(1))
+"""
+
+
+def test_the_pytest_plug_in_fails_only_the_tests_with_faults(tmp_path):
+    (tmp_path / "test_total.py").write_text(PROGRAM + TESTS)
+    command = [sys.executable, "-m", "pytest", "--bevel-check", "-W", "error"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "FAILED test_total.py::test_tail" in done.stdout
-    assert "1 failed, 1 passed" in done.stdout
+    assert "2 failed, 1 passed" in done.stdout
+    assert "bevel check: 1 error, 1 warning in 3 launches of 2 kernels" in done.stdout
 
 
 def test_checking_raises_for_an_error_and_for_nothing_checked():

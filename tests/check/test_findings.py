@@ -103,7 +103,7 @@ def undefined_lanes(x, ids, out, n):
         carried = v
 
 
-def test_undefined_lanes_are_followed_lane_by_lane():
+def test_undefined_lanes_are_followed_lane_by_lane(engine):
     args = torch.ones(16), torch.zeros(16, dtype=torch.int32), torch.zeros(16)
     assert verdict(undefined_lanes, (1,), *args, 11) == marks(undefined_lanes)
     assert verdict(undefined_lanes, (1,), *args, 16) == set()
@@ -119,7 +119,7 @@ def offsets(x, out, big):
     tl.store(out + i, tl.load(x + (tl.rand(big, i) * 4).to(tl.int32)))
 
 
-def test_only_wraps_that_reach_a_live_address_count():
+def test_only_wraps_that_reach_a_live_address_count(engine):
     assert verdict(offsets, (1,), torch.ones(4), torch.ones(4), 1 << 16) == marks(offsets)
 
 
@@ -139,7 +139,7 @@ def races(x, y, z, w, alias, out):
     tl.store(w + p, tl.load(alias + p) + 1)  # fault: race
 
 
-def test_races():
+def test_races(engine):
     x, y, z, w, out = torch.zeros(5, 32, dtype=torch.int32)
     w += torch.arange(32, dtype=torch.int32)
     assert verdict(races, (3,), x, y, z, w, w[1:], out) == marks(races)
@@ -211,7 +211,7 @@ def paddings(x, out, n):
     tl.store(out + i, tl.sum(tl.dot(tl.exp(wide), ones), 1))  # fault: wrong-padding
 
 
-def test_padding_is_wrong_only_where_it_changes_a_result():
+def test_padding_is_wrong_only_where_it_changes_a_result(engine):
     x, out = -torch.arange(1.0, 33), torch.zeros(16)
     assert verdict(paddings, (1,), x, out, 11) == marks(paddings)
     assert verdict(paddings, (1,), x, out, 16) == set()
@@ -246,7 +246,7 @@ def tile_faults(Keys, Out):
         Out[7, b] = total[0]  # fault: wrong-padding
 
 
-def test_the_tile_language():
+def test_the_tile_language(engine):
     findings = found(lambda: bevel.jit(tile_faults)(np.arange(20, dtype=np.int32) // 2, np.zeros((8, 32), np.int32)))
     assert {(x.kind, x.location.line) for x in findings} == marks(tile_faults)
     assert "an element of `half` that nothing had written" in findings[0].related[0].message

@@ -43,7 +43,7 @@ def orders_pairs(keys, values, out, n):
     tl.store(out + i, key + value, mask=key != -99)
 
 
-def test_picking_by_a_sum_and_swapping_by_xor():
+def test_picking_by_a_sum_and_swapping_by_xor(engine):
     keys, out = torch.tensor([3, 1, 4, 1, 2, 9], dtype=torch.int32), torch.zeros(8, dtype=torch.int32)
     assert verdict(orders_pairs, (1,), keys, keys * 10, out, 6) == marks(orders_pairs)
     assert out[[0, 1, 4, 5, 6, 7]].tolist() == [22, 11, 33, 99, 44, 11]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bevel.ir import ops
-from bevel.ir.nodes import Op, Value, const
+from bevel.ir.nodes import Const, Op, Value, const
 from bevel.ir.rewrite import Rewriter, flows_into, reachable
 from bevel.ir.types import I64, Array
 
@@ -25,7 +25,8 @@ def _moved_from(value: Value) -> Sequence[Value]:
 
 
 def _is_an_entry(value: Value) -> bool:
-    return bool(value.dtype.bits == 64 and (value.defined_by(ops.LOAD) or not (value.op or value.owner)))
+    is_argument = not (value.op or value.owner or isinstance(value, Const))
+    return value.dtype.bits == 64 and bool(value.defined_by(ops.LOAD) or is_argument)
 
 
 def base_of(pointer: Value, rewriter: Rewriter) -> Value:
