@@ -24,12 +24,12 @@ from bevel.errors import calling_line
 from bevel.frontends.triton.autotune import alike
 from bevel.frontends.triton.options import is_host
 from bevel.ir.types import Array
-from bevel.runtime.arguments import storage_of
 from bevel.runtime.tensors import view_of
 from bevel.tools.check import unwritten
 from bevel.tools.check.findings import Finding, Related
 from bevel.tools.check.launching import Written
 from bevel.tools.check.refusals import Candidate
+from bevel.tools.check.shadow import Argument
 
 if TYPE_CHECKING:
     from bevel.tools.check.checker import Checker
@@ -66,8 +66,8 @@ class Search:
     def save_arguments(self) -> None:
         """A hook may change any."""
         for name, value in self.named.items():
-            if view_of(value) and (bounds := storage_of(name, value))[1] > bounds[0]:
-                self.save(Written(bounds[0], bounds[1] - bounds[0], name, ()))
+            if (argument := Argument.of(name, value)).view and (region := argument.region(value, False)).span:
+                self.save(Written(region.start, region.span, name, ()))
 
     def contents(self) -> Bytes:
         return {place: unwritten.bytes_at(*place).copy() for place in self.written}
