@@ -58,7 +58,7 @@ def test_damaged_python(tmp_path):
 
     def attempt(rng):
         (path := tmp_path / "kernel.py").write_text(mutated_python(rng, sources), encoding="utf-8")
-        return "fixed" if fixed(SourceFile(path), rng.choice([*Level]))[0] else "left"
+        return "fixed" if fixed(SourceFile(path), rng.choice([*Level]))[0].fixes else "left"
 
     found = outcomes(80, attempt)
     assert min(found["fixed"], found["left"]) > 3

@@ -165,7 +165,7 @@ def kernel(p, n):
 
 def fixes_of(folder, *lines):
     (path := folder / "kernel.py").write_text(SOURCE.format("\n    ".join(lines)))
-    return fixed(SourceFile(path), Level.FLOAT32)[0]
+    return fixed(SourceFile(path), Level.FLOAT32)[0].fixes
 
 
 @pytest.mark.parametrize(

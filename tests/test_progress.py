@@ -112,7 +112,7 @@ def test_tuning_and_compiling_say_how_far_they_are(told):
 
 
 def test_fix_counts_its_files(told, tmp_path):
-    for name, text in (("a.py", "x = 1"), ("b.py", "def")):
+    for name, text in (("a.py", "x = 1"), ("b.py", "import triton\ndef")):
         (tmp_path / name).write_text(text)
     assert fix_paths([tmp_path]) == 2
     assert told[-1] == ("fixing", 2, 2)

@@ -21,6 +21,15 @@ def kernel(a, n, C: tl.constexpr):
 TAIL = "    tl.store(a + i, x)\n"
 BEFORE, AFTER = (HEAD + f"    é = {value}\n    x = é\n" + TAIL for value in ("tl.where(m, x, 0.0)", "x"))
 
+UNPARSABLE = {
+    "a.py": b"def f(:\n",
+    "b.py": b"\xff\xfe\x00",
+    "c.py": b"# coding: nope\n",
+    "d.py": b"x = \0",
+    "e.py": b"(" * 999,
+    "old.py": b"import tritonclient  # for a triton server\nprint 'ctl.run()'\n",
+}
+
 
 def bevel(*args, cwd, before=""):
     code = f"{before}\nfrom bevel.cli.main import main\nmain()"
@@ -103,19 +112,22 @@ def test_a_failed_write_leaves_the_file_whole(tmp_path, monkeypatch, capsys):
 
 
 def test_bad_files_are_named_and_the_rest_are_done(tmp_path):
-    bad = {
-        "a.py": b"def f(:\n",
-        "b.py": b"\xff\xfe\x00",
-        "c.py": b"# coding: nope\n",
-        "d.py": b"x = \0",
-        "e.py": b"(" * 999,
-    }
+    bad = {name: data + b"\nfrom mylib import tl\n" for name, data in UNPARSABLE.items()}
+    bad["f.py"] = BEFORE.encode("utf-16")
     for name, data in {**bad, "empty.py": b"", "z.py": BEFORE.encode()}.items():
         (tmp_path / name).write_bytes(data)
     done = bevel(".", "missing.py", cwd=tmp_path)
     assert done.returncode == 2 and "Traceback" not in done.stderr
     assert all(f"`{name}`" in done.stderr for name in [*bad, "missing.py"])
     assert (tmp_path / "z.py").read_bytes() == AFTER.encode()
+
+
+def test_an_unparsable_file_with_no_triton_does_not_fail_the_hook(tmp_path, capsys):
+    for name, data in {**UNPARSABLE, "z.py": AFTER.encode()}.items():
+        (tmp_path / name).write_bytes(data)
+    assert fix_paths(sorted(tmp_path.iterdir()), check=True) == 0
+    said = "Read 1 kernel. Skipped 6 unparsable files with no Triton.\nNothing to remove in 1 file.\n"
+    assert capsys.readouterr() == (said, "")
 
 
 def test_diff_and_check_write_nothing_and_run_nothing(tmp_path):
@@ -135,7 +147,9 @@ def test_the_summary_counts_what_float32_would_add(tmp_path, capsys):
     )
     assert (fix_paths([tmp_path]), fix_paths([tmp_path], check=True)) == (0, 0)
     assert capsys.readouterr().out.splitlines()[1:] == [
+        "Read 1 kernel.",
         "Removed 1 operation in 1 of 1 file. --assume-float32 would remove 1 more.",
+        "Read 1 kernel.",
         "Nothing to remove in 1 file. --assume-float32 would remove 1.",
     ]
     assert bevel("--assume-float32", "k.py", cwd=tmp_path).stdout.endswith("Removed 1 operation in 1 of 1 file.\n")

@@ -43,11 +43,11 @@ def check(case, level, folder):
     """Returns how many launches were compared."""
     before, after = folder / f"before{case.seed}.py", folder / f"after{case.seed}.py"
     before.write_text(case.text)
-    fixes, text, withheld = fixed(SourceFile(before), level)
+    (fixes, withheld, *_), text = fixed(SourceFile(before), level)
     after.write_bytes(text)
-    assert fixed(SourceFile(after), level)[:2] == ([], text), "a second run changes the kernel"
+    assert fixed(SourceFile(after), level)[1] == text, "a second run changes the kernel"
     if level is Level.EXACT:
-        assert len(fixes) + withheld == len(fixed(SourceFile(before), Level.FLOAT32)[0])
+        assert len(fixes) + withheld == len(fixed(SourceFile(before), Level.FLOAT32)[0].fixes)
     old, new = (runpy.run_path(str(path))["launch"] for path in (before, after))
     types, compared = OTHERS + FLOATS if level is Level.EXACT else FLOATS, 0
     for turn in range(2 * bool(fixes)):

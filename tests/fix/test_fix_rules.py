@@ -34,10 +34,10 @@ def run(tmp_path):
     def fix(text, level=Level.EXACT):
         path = tmp_path / "k.py"
         path.write_text(text)
-        fixes, data, _ = fixed(SourceFile(path), level)
+        search, data = fixed(SourceFile(path), level)
         path.write_bytes(data)
-        assert fixed(SourceFile(path), level)[:2] == ([], data)
-        return fixes, data.decode()
+        assert fixed(SourceFile(path), level)[1] == data
+        return search.fixes, data.decode()
 
     return fix
 
@@ -54,6 +54,7 @@ REMOVED = {
     "where": "y = tl.where(m, x * x, 0.0)  # -> x * x",
     "keywords": "y = tl.where(y=0, x=x, condition=m)  # -> x",
     "opposite mask": "y = tl.where(i >= n, 0.0, x)  # -> x",
+    "beside a star": "mystery(*(x, m))\ny = tl.where(m, x, 0.0)  # -> x",
     "helper": "y = tl.where(m, twice(x), 0.0)  # -> twice(x)",
     "mask product": "y = m * x  # -> x",
     "column of masks": """
@@ -121,6 +122,7 @@ KEPT = {
     "knob": "scale = 1.0\ny = x * scale",
     "ignored": "y = tl.where(m, x, 0.0)  # bevel: ignore[fix]",
     "not understood": "y = tl.where(m, x, 0.0)\nz = [x for _ in range(2)]",
+    "unpacked": "y = tl.where(*(m, x + 1), 0.0)\nz = tl.where(m, x + 2, 0.0)\nmystery(*(z, *(x,)))",
     "shadowed": "tl = mystery\ny = tl.where(m, x, 0.0)",
 }
 IF_FLOAT32 = {

@@ -9,6 +9,7 @@ from functools import cache, partialmethod
 from bevel.frontends.source import dtypes
 from bevel.frontends.source.dtypes import ANYTHING, FLOATS, Number
 from bevel.frontends.source.memory import Memory
+from bevel.frontends.source.names import LIBDEVICE
 from bevel.frontends.source.operators import Removable
 from bevel.frontends.source.tiles import Global, Thing, Tile, hidden_in
 from bevel.ir import ops
@@ -18,7 +19,6 @@ from bevel.ir.types import I1, I32, DType
 _WITH_EXACT_POINTS = ("exp", "exp2", "log", "log2", "sqrt", "floor", "ceil")  # exact at some arguments, such as 0
 _OTHER_FLOAT_FUNCTIONS = ("rsqrt", "sqrt_rn", "sigmoid", "sin", "cos", "erf", "fma", "div_rn", "fdiv")
 _ATOMICS = tuple(f"atomic_{name}" for name in ("add", "max", "min", "and", "or", "xor", "xchg"))
-_LIBDEVICE = tuple(f"triton.language.extra.{vendor}libdevice" for vendor in ("", "cuda.", "hip."))
 _CACHE_HINTS = dict.fromkeys(("load", "store"), ("cache_modifier", "eviction_policy"))  # which change no value
 _MODULES = ("triton.language", "triton.language.math", "triton.language.core", "triton.language.standard")
 
@@ -52,7 +52,7 @@ class Language(Memory):
             is_plain = len(args) == 1 and x.dtype.is_float
             key = (function, *(self.tensor(arg).dtype for arg in args))
             return self.elementwise(function, args, dtype if is_plain else self.typing.derived(key, FLOATS))
-        if module in _LIBDEVICE:
+        if module in LIBDEVICE:
             return self.elementwise(f"{module}.{function}", args)
         if module == "builtins" and function in ("min", "max") and len(args) > 1:
             return self.elementwise(function, args)

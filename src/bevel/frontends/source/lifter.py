@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from bevel.frontends.source import control, dtypes
 from bevel.frontends.source.control import Variables
+from bevel.frontends.source.functions import Functions, JitFunction, assigned_names
 from bevel.frontends.source.language import Language
-from bevel.frontends.source.names import LANGUAGE, JitFunction, assigned_names
+from bevel.frontends.source.names import LANGUAGE
 from bevel.frontends.source.operators import Assumption, Removable
 from bevel.frontends.source.tiles import Global, NotUnderstood, Thing, Tile, Window
 from bevel.ir import ops
@@ -23,6 +24,9 @@ _RANGES, _STATIC_RANGE = ("builtins.range", f"{LANGUAGE}.range"), f"{LANGUAGE}.s
 _METHODS = {"to": "cast"} | {name: name for name in ("cast", "sum", "max", "min", "abs", "exp", "trans", "cumsum")}
 _OPERAND_NAMES = {"where": ("condition", "x", "y"), "clamp": ("x", "min", "max"), "abs": ("x",)}
 _OPERAND_NAMES |= dict.fromkeys(("maximum", "minimum"), ("x", "y"))
+
+_CONSTRUCTS: dict[type, str] = {ast.Lambda: "a `lambda`", ast.With: "a `with`"}
+_CONSTRUCTS |= {ast.ListComp: "a comprehension", ast.GeneratorExp: "a comprehension", ast.Break: "a `break`"}
 
 
 class Replacement(NamedTuple):
@@ -50,7 +54,7 @@ class Lifted:
     """The frames of a function and of its helpers fill it in."""
 
     t: Language
-    functions: Mapping[ast.FunctionDef, JitFunction]
+    functions: Functions
     replaced: Mapping[ast.AST, Replacement]
     kernel: Kernel = field(init=False)
     sites: list[Site] = field(default_factory=list)
@@ -61,7 +65,7 @@ class Lifted:
 
 def lift(
     function: JitFunction,
-    functions: Mapping[ast.FunctionDef, JitFunction],
+    functions: Functions,
     replaced: Mapping[ast.AST, Replacement],
     assumes: Assumption = Assumption.NONE,
 ) -> Lifted:
@@ -70,7 +74,7 @@ def lift(
     lifted, variables = Lifted(t, functions, replaced), {}
     is_helper = function.is_helper or not (function.is_launched or Assumption.LAUNCHED in assumes)
     if function.node.args.vararg or function.node.args.kwarg:
-        raise NotUnderstood
+        raise NotUnderstood("it takes `*args` or `**kwargs`")
     for param in function.params:
         value = t.param(param.arg)
         is_constexpr = param.annotation and function.scope.resolve(param.annotation) == f"{LANGUAGE}.constexpr"
@@ -83,9 +87,18 @@ def lift(
     try:
         body = t.b.region([], lambda: frame.block(function.node.body))
     except TypeError as misuse:  # from a type rule
-        raise NotUnderstood from misuse
+        raise NotUnderstood("its types or shapes could not be followed") from misuse
     lifted.kernel = Kernel(function.node.name, Region(t.params, body.ops))
     return lifted
+
+
+def _unsupported(node: ast.AST) -> NotUnderstood:
+    return NotUnderstood(f"it has {_CONSTRUCTS.get(type(node), f'syntax of the kind `{type(node).__name__}`')}")
+
+
+def _unpacks(items: Sequence[ast.expr]) -> bool:
+    """After a `*`, the positions of the items are not known."""
+    return any(isinstance(item, ast.Starred) for item in items)
 
 
 def _count(thing: Thing) -> int:
@@ -117,7 +130,11 @@ class _Frame:
 
     def block(self, statements: Sequence[ast.stmt]) -> None:
         for statement in statements:
-            self.statement(statement)
+            try:
+                self.statement(statement)
+            except NotUnderstood as error:
+                error.line = error.line or statement.lineno
+                raise
 
     def statement(self, node: ast.stmt) -> None:
         match node:
@@ -146,7 +163,7 @@ class _Frame:
             case ast.Pass():
                 pass
             case _:
-                raise NotUnderstood
+                raise _unsupported(node)
 
     def assign(self, target: ast.expr, thing: Thing) -> None:
         if isinstance(target, ast.Name):
@@ -158,7 +175,7 @@ class _Frame:
             for element, item in zip(target.elts, thing):
                 self.assign(element, item)
         else:
-            raise NotUnderstood
+            raise NotUnderstood("it assigns to an item or an attribute")
 
     def as_variable(self, thing: Thing) -> Thing:
         """Assignment turns a Python number into a tensor, which promotes differently."""
@@ -186,12 +203,11 @@ class _Frame:
 
     def range_of(self, node: ast.expr) -> tuple[list[Thing], bool]:
         """The bounds of a `for`, and whether Triton unrolls it."""
-        if not isinstance(node, ast.Call):
-            raise NotUnderstood
-        callee, bounds = self.expression(node.func), [self.expression(arg) for arg in node.args]
-        if not isinstance(callee, Global) or callee.name not in (*_RANGES, _STATIC_RANGE):
-            raise NotUnderstood
-        return bounds, callee.name == _STATIC_RANGE
+        if isinstance(node, ast.Call):
+            callee, bounds = self.expression(node.func), [self.expression(arg) for arg in node.args]
+            if isinstance(callee, Global) and callee.name in (*_RANGES, _STATIC_RANGE):
+                return bounds, callee.name == _STATIC_RANGE
+        raise NotUnderstood("it loops over something other than a range")
 
     def loop(self, node: ast.For | ast.While) -> None:
         t, outside = self.t, self.variables
@@ -240,17 +256,19 @@ class _Frame:
                 if t.effects != effects:
                     self.lifted.with_effects.add(node)
                 return result
-            case ast.Attribute(owner, name):
-                return t.attribute(self.expression(owner), name)
+            case ast.Attribute(owner):
+                return self.attribute(node, self.expression(owner))
             case ast.Subscript(owner, index):
                 return self.subscript(self.expression(owner), index)
             case ast.Compare(left, [comparison], [right]):
                 return t.compare(type(comparison), self.expression(left), self.expression(right))
             case ast.UnaryOp(sign, operand):
                 return t.unary(type(sign), self.expression(operand))
+            case ast.Starred(unpacked):
+                return self.expression(unpacked)
             case ast.Tuple(items) | ast.List(items):
                 things = [self.expression(item) for item in items]
-                return things if _count(things) <= _MAX_ITEMS else t.unknown("tuple", things)
+                return things if _count(things) <= _MAX_ITEMS and not _unpacks(items) else t.unknown("tuple", things)
             case ast.BoolOp(logic, parts):
                 things = [self.expression(part) for part in parts]
                 if not all(isinstance(x, Tile) and x.dtype is I1 and x.shape for x in things):
@@ -264,11 +282,11 @@ class _Frame:
             case ast.Compare() | ast.JoinedStr() | ast.FormattedValue() | ast.Slice():
                 children = (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr))
                 return t.unknown("expression", [self.expression(child) for child in children])
-        raise NotUnderstood
+        raise _unsupported(node)
 
     def global_name(self, node: ast.Name) -> Thing:
         if node.id in self.function.locals:
-            raise NotUnderstood
+            raise NotUnderstood(f"`{node.id}` may be read before it is set")
         meaning = self.function.scope.resolve(node)
         if isinstance(meaning, str):
             return float("inf") if meaning == "math.inf" else Global(meaning)
@@ -276,6 +294,17 @@ class _Frame:
             return self.lifted.functions[meaning]
         home = self.function.scope.home(node.id)
         return self.t.constant(f"{node.id}_{getattr(home and home.node, 'lineno', 0)}")
+
+    def attribute(self, node: ast.Attribute, owner: Thing) -> Thing:
+        """A module that is not Triton's may have members that are."""
+        first = node.value
+        while isinstance(first, ast.Attribute):
+            first = first.value
+        if isinstance(owner, Global) and isinstance(first, ast.Name) and first.id not in self.function.locals:
+            meaning = self.function.scope.resolve(node)
+            if isinstance(meaning, str) and meaning.partition(".")[0] == "triton":
+                return Global(meaning)
+        return self.t.attribute(owner, node.attr)
 
     def subscript(self, owner: Thing, index: ast.expr) -> Thing:
         parts = index.elts if isinstance(index, ast.Tuple) else [index]
@@ -304,7 +333,7 @@ class _Frame:
         t, written = self.t, list(node.args)
         if isinstance(node.func, ast.Attribute):
             owner = self.expression(node.func.value)
-            callee, args = (t.attribute(owner, node.func.attr), []) if isinstance(owner, Global) else (None, [owner])
+            callee, args = (self.attribute(node.func, owner), []) if isinstance(owner, Global) else (None, [owner])
             # An argument may be an aggregate with methods of its own, but not one that is called `to`.
             if isinstance(owner, Tile) and node.func.attr in _METHODS and (owner.shape or node.func.attr == "to"):
                 callee, written = Global(f"{LANGUAGE}.{_METHODS[node.func.attr]}"), [node.func.value, *written]
@@ -313,7 +342,9 @@ class _Frame:
         args += [self.expression(arg) for arg in node.args]
         named = {keyword.arg: keyword.value for keyword in node.keywords if keyword.arg}
         if len(named) != len(node.keywords):
-            raise NotUnderstood
+            raise NotUnderstood("it has `**` in a call")
+        if _unpacks(node.args):
+            return t.call("call", [args, *map(self.expression, named.values())], {})
         keywords = {name: self.expression(value) for name, value in named.items()}
         if isinstance(callee, JitFunction) and (result := self.inline(callee, args, keywords)) is not NotImplemented:
             return result

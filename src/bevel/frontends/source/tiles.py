@@ -19,7 +19,9 @@ from bevel.ir.types import F32, I1, I32, DType, Shape, Type, broadcast_shapes
 
 
 class NotUnderstood(Exception):
-    """The function is beyond the lifter, and must be left alone."""
+    """The function is beyond the lifter, and must be left alone. The message says why."""
+
+    line: int | None = None
 
 
 class Tile(NamedTuple):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 
 from bevel.analysis.source_terms import ancestry
+from bevel.frontends.source.functions import JitFunction
 from bevel.frontends.source.lifter import Site
-from bevel.frontends.source.names import JitFunction
 from bevel.ir import ops
 from bevel.ir.folding import unbroadcast
 from bevel.ir.nodes import Const, Value

@@ -10,22 +10,23 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from bevel.errors import BevelError, printable
+from bevel.frontends.source.names import Imports
 from bevel.ir.limits import checked_nodes
 from bevel.progress import Task
 from bevel.tools.fix.edits import apply_fixes
-from bevel.tools.fix.finder import Fix, Level, find_fixes
-from bevel.tools.fix.source_file import SourceFile
+from bevel.tools.fix.finder import Level, Search, find_fixes
+from bevel.tools.fix.source_file import NotTriton, SourceFile
+from bevel.tools.fix.summary import Summary
 
 _SKIPPED_FOLDERS = ("__pycache__", "node_modules", "site-packages")
 
 
 def fix_paths(paths: Sequence[Path], diff: bool = False, check: bool = False, level: Level = Level.EXACT) -> int:
     """Returns the exit status."""
-    report, errors = sys.stderr if diff else sys.stdout, list[BevelError]()
-    removed = changed = read = withheld = 0
+    report, summary, imports = sys.stderr if diff else sys.stdout, Summary(), Imports()
 
     def complain(error: BevelError) -> None:
-        errors.append(error)
+        summary.errors += 1
         sys.stdout.flush()
         print(error, file=sys.stderr)
 
@@ -38,37 +39,38 @@ def fix_paths(paths: Sequence[Path], diff: bool = False, check: bool = False, le
         for path in files:
             try:
                 source = SourceFile(path)
-                fixes, data, more = fixed(source, level)
-                if fixes and not (diff or check):
+                search, data = fixed(source, level, imports)
+                if search.fixes and not (diff or check):
                     source.write(data)
+            except NotTriton:
+                summary.without_triton += 1
+                continue
             except BevelError as error:
                 complain(error)
                 continue
             finally:
                 task.done += 1
-            read, changed, removed = read + 1, changed + bool(fixes), removed + len(fixes)
-            withheld += more
-            for fix in fixes:
+            summary.add(search)
+            for fix in search.fixes:
                 column = len(source.text.splitlines()[fix.node.lineno - 1][: fix.node.col_offset].decode()) + 1
                 say(f"{path}:{fix.node.lineno}:{column}: {fix.reason}" + "".join(f" ({note})" for note in fix.notes))
-            if fixes and diff:
+            for name, line, reason in search.unread:
+                say(f"{path}:{line}: could not read `{name}`: {reason}")
+            if search.fixes and diff:
                 _show_diff(path, source.raw, data)
-    offer = f" --assume-float32 would remove {withheld}{' more' * bool(removed)}." if withheld else ""
-    if removed:
-        verb = "Would remove" if diff or check else "Removed"
-        say(f"{verb} {_count(removed, 'operation')} in {changed} of {_count(read, 'file')}.{offer}")
-    else:
-        say(f"Nothing to remove in {_count(read, 'file')}.{offer}")
-    return 2 if errors else 1 if check and removed else 0
+    for text in summary.lines(imports.guessed, writes=not (diff or check)):
+        say(text)
+    return 2 if summary.errors else 1 if check and summary.removed else 0
 
 
-def fixed(source: SourceFile, level: Level = Level.EXACT) -> tuple[list[Fix], bytes, int]:
-    """The file's fixes, its new contents, and how many more fixes `Level.FLOAT32` would give."""
+def fixed(source: SourceFile, level: Level = Level.EXACT, imports: Imports | None = None) -> tuple[Search, bytes]:
+    """What was found in the file, and its new contents."""
     try:
-        fixes, withheld = find_fixes(source.module, level, source.ignored_lines, str(source.path))
-        if fixes:  # the edits are checked against the whole file
-            checked_nodes(source.module, str(source.path))
-        return fixes, source.encoded(apply_fixes(source, fixes)) if fixes else source.raw, withheld
+        search = find_fixes(source.module, source.path, imports or Imports(), level, source.ignored_lines)
+        if not search.fixes:
+            return search, source.raw
+        checked_nodes(source.module, str(source.path))  # the edits are checked against the whole file
+        return search, source.encoded(apply_fixes(source, search.fixes))
     except RecursionError:
         raise BevelError("syntax", f"`{source.path}` nests too deeply, and was skipped") from None
 
@@ -109,7 +111,3 @@ def _show_diff(path: Path, old: bytes, new: bytes) -> None:
             line = printable(line.rstrip(b"\r\n").decode(errors="replace").expandtabs(4)).encode() + b"\n"
         sys.stdout.buffer.write(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n")
     sys.stdout.buffer.flush()
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

@@ -5,16 +5,18 @@ from __future__ import annotations
 import ast
 import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from bevel.analysis.finite_values import FiniteKnownValues
 from bevel.analysis.known_values import KnownValues
 from bevel.analysis.live_lanes import LiveLanes
 from bevel.frontends.source.dtypes import SPELLINGS, hides_promotion
+from bevel.frontends.source.functions import Functions, JitFunction, Unread, jit_functions
 from bevel.frontends.source.lifter import Lifted, Replacement, Site, lift
-from bevel.frontends.source.names import JitFunction, jit_functions
+from bevel.frontends.source.names import Imports
 from bevel.frontends.source.operators import Assumption
 from bevel.frontends.source.tiles import NotUnderstood, Operand, Tile
 from bevel.ir import ops
@@ -41,7 +43,7 @@ class _Finding(NamedTuple):
         return self.site.node is other.site.node and self.replacement == other.replacement
 
 
-_Search = Callable[[JitFunction, Lifted], Iterator[_Finding]]
+_Analysis = Callable[[JitFunction, Lifted], Iterator[_Finding]]
 _ABOUT_LAUNCHES = Assumption.FLOATS | Assumption.LAUNCHED
 
 
@@ -53,21 +55,33 @@ class Level(enum.IntEnum):
     UNSAFE = 2
 
 
-def find_fixes(
-    module: ast.Module, level: Level, ignored_lines: frozenset[int] = frozenset(), file: str = "<source>"
-) -> tuple[list[Fix], int]:
-    """The fixes, and how many more `Level.FLOAT32` would give."""
-    finder = _Finder(jit_functions(module, file), ignored_lines)
+class Search(NamedTuple):
+    fixes: list[Fix]
+    withheld: int  # how many more `Level.FLOAT32` would give
+    read: int  # how many jit functions were judged
+    unread: list[Unread]
+
+
+def find_fixes(module: ast.Module, file: Path, imports: Imports, level: Level, ignored_lines: frozenset[int]) -> Search:
+    functions, unread = jit_functions(module, file, imports)
+    finder = _Finder(functions, ignored_lines)
     promising = [function for function in finder.candidates if finder.has_findings(function)]
     exact = finder.run(promising, Level.EXACT)
     assumed = finder.run(finder.candidates if level is Level.UNSAFE else promising, max(level, Level.FLOAT32))
-    return (exact, max(len(assumed) - len(exact), 0)) if level is Level.EXACT else (assumed, 0)
+    fixes = exact if level is Level.EXACT else assumed
+    unread = sorted([*unread, *finder.unread.values()], key=lambda each: each.line)
+    return Search(fixes, max(len(assumed) - len(fixes), 0), len(functions) - len(finder.unread), unread)
 
 
 class _Finder:
-    def __init__(self, functions: Mapping[ast.FunctionDef, JitFunction], ignored_lines: frozenset[int]):
+    def __init__(self, functions: Functions, ignored_lines: frozenset[int]):
         self.functions, self.ignored_lines = functions, ignored_lines
-        self.candidates = [function for function in functions.values() if may_have_fixes(function)]
+        self.unread = {
+            function: Unread(node.name, node.lineno, "`tl` is bound to something other than `triton.language`")
+            for node, function in functions.items()
+            if function.has_another_tl
+        }
+        self.candidates = [each for each in functions.values() if each not in self.unread and may_have_fixes(each)]
         self.replaced: dict[ast.AST, Replacement] = {}
         self.fixes: list[Fix] = []
 
@@ -76,7 +90,8 @@ class _Finder:
         try:
             lifted = self.lift(function, _ABOUT_LAUNCHES)
             return any(self.by_known_values(function, lifted)) or any(self.by_live_lanes(function, lifted))
-        except NotUnderstood:
+        except NotUnderstood as error:
+            self.unread[function] = Unread(function.node.name, error.line or function.node.lineno, str(error))
             return False
 
     def run(self, pending: list[JitFunction], level: Level) -> list[Fix]:
@@ -106,7 +121,7 @@ class _Finder:
             pass
         return False
 
-    def apply(self, search: _Search, function: JitFunction, lifted: Lifted, assumes: Assumption) -> bool:
+    def apply(self, search: _Analysis, function: JitFunction, lifted: Lifted, assumes: Assumption) -> bool:
         """Accept all that the search finds. A search without an assumption tells which findings rest on it."""
         if not (findings := list(search(function, lifted))):
             return False

@@ -15,6 +15,12 @@ from bevel.runtime.files import replacing
 
 _IGNORE = re.compile(r"#\s*bevel:\s*ignore(?:\[([^\]]*)\])?")
 
+_TRITON = re.compile(rb"^[ \t]*(from|import)\b[^#\r\n]*\b(triton|tl)\b|\b(triton\.(jit|language)\b|tl\.\w+\()", re.M)
+
+
+class NotTriton(BevelError):
+    """A file that does not parse, but whose text shows no sign of a kernel."""
+
 
 def parse(text: bytes) -> ast.Module:
     """Of UTF-8 text, whatever encoding it declares."""
@@ -33,16 +39,19 @@ class SourceFile:
         self.path = path
         try:
             self.raw = path.read_bytes()
+        except OSError as error:
+            raise BevelError("unreadable-file", f"`{path}` cannot be read: {error.strerror}") from None
+        try:
             self.encoding, _ = tokenize.detect_encoding(iter(self.raw.splitlines(keepends=True)).__next__)
             self.text = self.raw.decode(self.encoding).encode()
             self.module = parse(self.text)
-        except OSError as error:
-            raise BevelError("unreadable-file", f"`{path}` cannot be read: {error.strerror}") from None
         except (SyntaxError, ValueError, LookupError, RecursionError, MemoryError) as error:
+            text = self.raw.replace(b"\0", b"").replace(b"\r", b"\n")  # UTF-16 is full of zeros
+            kind = BevelError if _TRITON.search(text) else NotTriton
             line, column = getattr(error, "lineno", None), getattr(error, "offset", None)
             cause = getattr(error, "msg", error) or "it nests too deeply"
             message = f"`{path}` does not parse, and was skipped: {cause}"
-            raise BevelError("syntax", message, Location(str(path), line, column or 0) if line else None) from None
+            raise kind("syntax", message, Location(str(path), line, column or 0) if line else None) from None
 
     @functools.cached_property
     def comments(self) -> dict[int, tuple[int, bytes]]:
