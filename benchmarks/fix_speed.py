@@ -25,7 +25,7 @@ def fix(folder: str) -> tuple[float, str]:
     done = subprocess.run([sys.executable, "-m", "bevel", "fix", "--diff", folder], capture_output=True, check=True)
     end = os.times()
     seconds = end.children_user + end.children_system - start.children_user - start.children_system
-    return seconds, done.stderr.decode().splitlines()[-1]
+    return seconds, " ".join(done.stderr.decode().splitlines()[-2:])
 
 
 if __name__ == "__main__":

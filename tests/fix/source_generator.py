@@ -35,6 +35,7 @@ UNARY = [
     *["-{}", "tl.abs({})", "tl.exp({}.to(tl.float32))", "square({})", "{}.to(tl.float32)", "{}.to(tl.float16)"],
     *["{} * 1.0", "{} - 0.0", "{} + 0.0", "{} * 1", "{} * s", "{} - s", "{} * 0.1", "{} * -2.0", "{} + 1.0", "{} / 3"],
     *["tl.maximum({}, 0.0)", "tl.minimum({}, 1.0)", "tl.clamp({}.to(tl.float32), 0.0, 1.0)", "tl.cumsum({}, 0)"],
+    *["tl.clamp({}, -1.0, 100.1)", "tl.minimum({}, 100.1)", "tl.maximum({}, -0.3)", "{} * 0.5"],
     *["{} * 100", "{} - 1", "{} - 0", "{} > 2", "{}.to(tl.int8)", "{}.to(tl.uint8)", "{}.to(tl.float64)"],
 ]
 BINARY = ["{} + {}", "{} + {}", "{} * {}", "{} - {}", "{} / {}", "tl.maximum({}, {})", "tl.minimum({}, {})"]
@@ -71,6 +72,7 @@ class Generator:
         mask, fill = self.mask(rank), self.pick(FILLS)
         forms = [f"tl.where({mask}, {x}, {fill})"] * 7 + [f"tl.where(~{mask}, {fill}, {x})", f"keep({x}, {mask})"]
         forms += [f"({x}) * {mask}", f"({x}) * {mask}.to(tl.float32)", f"({x}) + tl.where({mask}, 0.0, {fill})"]
+        forms += [f"({x}) * {self.variable(rank)} * {mask}", f"({x}) * {mask}.to({self.variable(rank)}.dtype)"]
         return self.pick([*forms, f"tl.where({mask}, {x}, {self.variable(rank)})"])
 
     def refilled(self, rank):

@@ -54,6 +54,12 @@ REMOVED = {
     "where": "y = tl.where(m, x * x, 0.0)  # -> x * x",
     "keywords": "y = tl.where(y=0, x=x, condition=m)  # -> x",
     "opposite mask": "y = tl.where(i >= n, 0.0, x)  # -> x",
+    "promoted by what it meets": "z = tl.load(a + i, m, 0.0)\ny = x + tl.where(m, z, 0.0)  # -> x + z",
+    "one of two promotions": """
+        z = tl.load(a + i, m, 0.0)
+        y = tl.where(m, z, x) * m.to(tl.float32)  # -> tl.where(m, z, x)""",
+    "unused lanes of a product": "z = (x + 1) * m  # -> x + 1\ntl.store(out + i, z, m)\ny = x",
+    "unrolled sum": "z = x\nfor t in tl.static_range(C):\n    z += x\ny = tl.where(m, z, 0.0)  # -> z",
     "beside a star": "mystery(*(x, m))\ny = tl.where(m, x, 0.0)  # -> x",
     "helper": "y = tl.where(m, twice(x), 0.0)  # -> twice(x)",
     "mask product": "y = m * x  # -> x",
@@ -90,15 +96,15 @@ KEPT = {
         p = tl.make_block_ptr(a, (n,), (1,), (s,), (B,), (0,))
         y = tl.where(s + i < n, tl.load(p, boundary_check=(0,)).to(tl.float32), 0.0)""",
     "may be an integer": "y = tl.where(m, tl.load(a + i, mask=m, other=0), 0.0)",
-    "bfloat16 would widen": "y = tl.load(a + i, m, 0.0) * m",
+    "bfloat16 would widen": "y = tl.sum(tl.load(a + i, m, 0.0) * m)",
     "a sum of bools": "z = tl.where(m, tl.load(a + i, m, 0), 0)\ny = z + z",
     "a bool in a loop": "y = i\nfor t in range(n):\n    y = tl.where(m, tl.load(a + i, m, 0), 0)",
     "a bool in a branch": "z = i\nif C:\n    z = tl.where(m, tl.load(a + i, m, 0), 0)\ny = z + z",
     "its type is read": "z = tl.where(m, tl.load(a + i, m, 0), 0)\ny = x.to(z.dtype)",
-    "may be a bool": "y = tl.load(a + i) * 1",
+    "may be a bool": "z = tl.load(a + i) * 1\ny = z + z",
     "may be rounded": "y = tl.where(m, tl.load(a + i, mask=m, other=0.1).to(tl.float32), 0.1)",
     "types of two reductions": "u = x[:, None].to(tl.float16) + x.to(tl.float16)\ny = tl.where(m, u.sum(1), u.max(1))",
-    "a weak quotient": "y = tl.where(m, x.to(tl.float16) * (C / 2), 0.0) * m.to(tl.float32)",
+    "a weak quotient": "z = tl.where(m, x.to(tl.float16) * (C / 2), 0.0) * m.to(tl.float32)\ny = z * z",
     "broadcast": "y = tl.where(m[:, None] & m[None, :], x[:, None] * x[:, None], x[:, None] * x[:, None])",
     "an unknown shape": "y = tl.where(m | (i < mystery()), x, 0.0)",
     "other axis": "u = tl.load(a + i[:, None] + i, m[:, None], 0.0)\ny = tl.where(m[:, None], tl.trans(u), 0.0)",
@@ -113,6 +119,11 @@ KEPT = {
     "early return": "z = tl.where(m, x + 1, 0.0)\nif C:\n    tl.store(out + i, z, m)\n    return\ny = z",
     "an earlier trip": "y = x\nfor t in range(n):\n    k = i < t\n    y = tl.where(k, y + tl.load(a + i, k, 0.0), 0.0)",
     "unrolled": "y = x\nfor t in tl.static_range(C):\n    y = tl.where(m, y, 0.0) + 1",
+    "unrolled, and widened": """
+        z = x
+        for t in tl.static_range(C):
+            z = z[:, None] + x
+        y = tl.where(m, z, 0.0)""",
     "scan": "y = tl.where(m, tl.cumsum(x), 0.0)",
     "unknown function": "y = tl.where(m, mystery(x), 0.0)\ntl.store(out + i, mystery(tl.where(m, x + 1, 0.0)), m)",
     "divisor": "y = x\ntl.store(out + i, n // tl.where(m, i, 1) + s / tl.where(m, x, 1.0), m)",
@@ -183,6 +194,18 @@ def test_a_function_that_is_not_launched_may_be_given_tiles(run):
     ]
 
 
+def test_an_accumulator_that_meets_an_argument_keeps_its_facts_but_not_its_axes(run):
+    text = kernel("""
+        z = tl.zeros((B,), tl.float32)
+        for t in range(C):
+            mystery(tl.where(i[:, None] < n, z[:, None], 0.0))
+            z += x
+        mystery(tl.where(i[:, None] < n, z[:, None], 0.0))
+        y = tl.where(m, z, 0.0)  # -> z""").replace("kernel[(1,)]", "mystery")
+    assert run(text)[1] == expected(text)
+    assert len(run(text, Level.FLOAT32)[0]) == 3
+
+
 @pytest.mark.parametrize("name", IF_FINITE)
 def test_unsafe_fixes_must_be_asked_for(run, name):
     text = kernel(IF_FINITE[name])
@@ -198,7 +221,7 @@ def test_unsafe_fixes_keep_a_guard_against_a_plain_nan(run, x):
 
 def test_reasons_and_assumptions(run):
     fixes, _ = run(
-        kernel("y = tl.where(m, x, 0.0)\nz = tl.load(a + i, m, 1.0)\ny += tl.where(m, z, 1.0)"), Level.FLOAT32
+        kernel("y = tl.where(m, x, 0.0)\nz = tl.load(a + i, m, 1.0)\ny += tl.sum(tl.where(m, z, 1.0))"), Level.FLOAT32
     )
     assert [(fix.reason, fix.notes) for fix in fixes] == [
         ("x is 0.0 wherever m is false: loaded with other=0.0 at line 16", ()),

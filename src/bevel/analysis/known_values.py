@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from bevel.analysis.absorbing import Absorbed, AbsorbingValues
 from bevel.analysis.masks import Edge, Literal, Masks, forward_axes, in_order, moved, negated
 from bevel.analysis.ranges import FloatRanges, Ranges
 from bevel.analysis.scopes import Scopes
@@ -31,12 +32,13 @@ class KnownValues:
         self.ranges, self.floats, self.scopes = Ranges(kernel), FloatRanges(), Scopes(kernel)
         self.masks = Masks(self.b, self.ranges)
         self.facts: dict[Value, Facts] = {}
-        self._everywhere: dict[Value, Value] = {}  # a first guess for a carried tile that starts out uniform
+        self._everywhere: dict[Value, Value] = {}  # first guesses: a carried tile stays as uniform as it starts
+        self.absorbing: dict[Literal, AbsorbingValues] = {}  # filled on demand
         self._visit(kernel.body)
 
     def where_false(self, value: Value, literal: Literal) -> Value:
         """What the value is where the literal is false. With nothing known, that is just the value."""
-        return self.facts.get(value, {}).get(literal) or self._everywhere.get(value) or unbroadcast(value)
+        return self.facts.get(value, {}).get(literal) or self._uniform(value)
 
     def _visit(self, region: Region) -> None:
         for op in region.ops:
@@ -50,6 +52,17 @@ class KnownValues:
                     self.facts[result] = self._agreed(arms, op)
             elif len(op.results) == 1 and op.result.shape and "live" not in op.named:
                 self.facts[op.result] = self._transfer(op)
+                if self._everywhere and op.kind.elementwise:
+                    self._guess(op)
+
+    def _guess(self, op: Op) -> None:
+        """What is made from guesses alone has no literals yet, as in `acc * 0.5 + x`, and so needs a guess too."""
+        args = [self._uniform(arg) for arg in op.args]
+        if not any(arg.shape for arg in args):
+            self._everywhere[op.result] = self.apply(op.kind, args, op.attrs)
+
+    def _uniform(self, value: Value) -> Value:
+        return self._everywhere.get(value) or unbroadcast(value)
 
     def _literals(self, values: Iterable[Value]) -> list[Literal]:
         return list({literal: None for value in values for literal in self.facts.get(value, ())})[:_MAX_FACTS]
@@ -108,8 +121,9 @@ class KnownValues:
         slots = [slot for slot in zip(op.carried, op.inits, last.yields) if slot[0].shape]
         if _loops_nest(op, _DEEPEST_GUESS):  # each round would work out the loops inside afresh
             slots = []
-        guessed = [(param, unbroadcast(init)) for param, init, _ in slots if not unbroadcast(init).shape]
-        self._everywhere.update(guessed)
+        guessed = {param: self._uniform(init) for param, init, _ in slots if not self._uniform(init).shape}
+        outside = self._everywhere
+        self._everywhere = outside | guessed
         self.facts.update({param: self._agreed([init], op) for param, init, _ in slots})
         settled = False
         while not settled:
@@ -121,8 +135,7 @@ class KnownValues:
             kept = {param: self._agreed([init, param, following], op) for param, init, following in slots}
             settled = not guessed and all(kept[param].keys() == self.facts[param].keys() for param in kept)
             self.facts.update(kept)
-            while guessed:
-                del self._everywhere[guessed.pop()[0]]
+            self._everywhere, guessed = dict(outside), {}
         if is_for:
             self.facts.update({result: self.facts.get(param, {}) for result, param in zip(op.results, op.carried)})
 
@@ -176,23 +189,21 @@ class KnownValues:
 
     def _only_resets_dead_lanes(self, op: Op, x: Value, switch: Value) -> bool:
         """As `x * mask` does, or `x + where(mask, 0, c)`: nothing where the mask is true, and nothing new elsewhere."""
-        view = switch.defined_by(ops.RESHAPE)
-        made = (view.args[0] if view else switch).defined_by(ops.CAST, ops.SELECT)
-        if view and made and (made.kind is not ops.CAST or switch.dtype is I1):
-            made = None
-        mask = made.args[0] if made and made.args[0].dtype is I1 else switch
-        if view and mask is not switch:
-            mask = self.b.reshape(mask, switch.shape)
-        if mask.dtype is not I1 or op.result.dtype is not x.dtype:
+        return op.result.dtype is x.dtype and any(
+            self.is_identity(op.kind, on) and all(self._stays(op.kind, x, off, literal) for literal in literals)
+            for literals, on, off in self.masks.switched(switch)
+        )
+
+    def _stays(self, kind: OpDef, x: Value, operand: Value, literal: Literal) -> bool:
+        """Whether `x kind operand` is x where the literal is false."""
+        known = self.where_false(x, literal)
+        if same(self.apply(kind, [known, operand]), known):
+            return True
+        if kind is not ops.MUL or not x.dtype.is_float or operand is not const(0, x.dtype):
             return False
-        for value, literals in ((TRUE, self.masks[mask].true), (FALSE, self.masks[mask].false)):
-            on, off = self.b.all([value]), self.b.negate(value)
-            if made and mask is not switch:
-                on, off = (unbroadcast(self.b.emit(made.kind, [v, *made.args[1:]], made.attrs)[0]) for v in (on, off))
-            knowns = [self.where_false(x, literal) for literal in literals]
-            if self.is_identity(op.kind, on) and all(same(self.apply(op.kind, [k, off]), k) for k in knowns):
-                return True
-        return False
+        if literal not in self.absorbing:
+            self.absorbing[literal] = AbsorbingValues(lambda value: self.facts.get(value, {}).get(literal), self.floats)
+        return self.absorbing[literal][x] is Absorbed.ZERO
 
 
 def _loops_nest(top: Op, depth: int) -> bool:

@@ -9,6 +9,7 @@ from bevel.analysis.ranges import Ranges
 from bevel.analysis.scopes import Scopes
 from bevel.ir import ops
 from bevel.ir.builder import Builder
+from bevel.ir.folding import is_identity
 from bevel.ir.nodes import Effect, Kernel, Op, Value, whole_box
 from bevel.ir.rewrite import flows_into
 
@@ -37,6 +38,14 @@ class LiveLanes:
         """The only operand of a `select` that a needed element ever takes."""
         true, false, _ = self.masks[op.condition]
         return op.choices[0] if true <= self[op.result] else op.choices[1] if false <= self[op.result] else None
+
+    def unscaled(self, op: Op) -> Value | None:
+        """The `x` of `x * mask`, if the mask is true on every needed element."""
+        for x, switch in (op.args, op.args[::-1]):
+            sides = self.masks.switched(switch)
+            if any(is_identity(op.kind, on) and literals <= self[op.result] for literals, on, _ in sides):
+                return x
+        return None
 
     def _need(self, value: Value, literals: Literals) -> None:
         definition = value.op or value.owner

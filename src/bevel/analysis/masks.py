@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from bevel.analysis.ranges import Ranges
 from bevel.ir import ops
 from bevel.ir.builder import Builder
+from bevel.ir.folding import unbroadcast
 from bevel.ir.nodes import FALSE, TRUE, Box, Op, Span, Value, const, is_const
 from bevel.ir.rewrite import OnDemand
 from bevel.ir.types import I1, Shape
@@ -178,6 +179,23 @@ class Masks(OnDemand[Meaning]):
             order = tuple(leaf.axes.index(axis) for axis in sorted(leaf.axes))
             value = b(ops.TRANSPOSE, b.reshape(value, tuple(extents.values())), order=order)
         return b.reshape(value, tuple(extents.get(axis, 1) for axis in range(rank)) if extents else ())
+
+    def switched(self, switch: Value) -> Iterator[tuple[Literals, Value, Value]]:
+        """For a mask, its conversion, or a `select` on it: the literals of each side, its value there and elsewhere."""
+        b, view = self.b, switch.defined_by(ops.RESHAPE)
+        made = (view.args[0] if view else switch).defined_by(ops.CAST, ops.SELECT)
+        if view and made and (made.kind is not ops.CAST or switch.dtype is I1):
+            made = None
+        mask = made.args[0] if made and made.args[0].dtype is I1 else switch
+        if view and mask is not switch:
+            mask = b.reshape(mask, switch.shape)
+        if mask.dtype is I1:
+            on, off = (
+                unbroadcast(b.emit(made.kind, [x, *made.args[1:]], made.attrs)[0]) if made and mask is not switch else x
+                for x in (TRUE, FALSE)
+            )
+            yield self[mask].true, on, off
+            yield self[mask].false, off, on
 
     def of_access(self, op: Op) -> Literals:
         """What holds on exactly the active elements of a load, a store or an atomic."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Sequence
 
 from bevel.frontends.source import dtypes
@@ -11,6 +12,13 @@ from bevel.ir.nodes import Region, Value, const
 from bevel.ir.types import I32, Type
 
 Variables = dict[str, Thing]
+
+
+class Carry(enum.Enum):
+    """What is known of a variable from one iteration to the next, if that is less than its type and its axes."""
+
+    TYPE = enum.auto()  # an iteration broadcasts it with an argument that may be a tile
+    NOTHING = enum.auto()
 
 
 def branch(t: TileBuilder, test: Thing, arms: Sequence[Callable[[], Variables]]) -> Variables:
@@ -58,21 +66,40 @@ def _as(t: TileBuilder, thing: Thing, type: Type) -> Value:
 
 
 def loop(
-    t: TileBuilder, bounds: Thing, carried: dict[str, Tile], body: Callable[[Value, Variables], Variables]
+    t: TileBuilder,
+    bounds: Thing,
+    carried: dict[str, Tile],
+    carries: dict[str, Carry],
+    is_unrolled: bool,
+    body: Callable[[Value, Variables], Variables],
 ) -> Variables:
-    """A loop of any number of iterations. Triton demands that what it carries keeps its type and shape."""
+    """A loop of any number of iterations. Unless it is unrolled, Triton demands that variables keep type and shape.
+
+    `carries` is a guess. What an iteration refutes is corrected in it, and the function must then be lifted again.
+    """
+    hidden = {name: first.hidden for name, first in carried.items()}
 
     def iteration(counter: Value, *params: Value) -> list[Value]:
-        end = body(counter, {name: Tile(param, carried[name].hidden) for name, param in zip(carried, params)})
-        yields = []
-        for name, first in carried.items():
-            last, type = end.get(name), first.value.type
+        for name, param in zip(carried, params):
+            hidden[name] |= {param} if name in carries else set()
+        end = body(counter, {name: Tile(param, hidden[name]) for name, param in zip(carried, params)})
+        return [next_value(name, first, end.get(name)) for name, first in carried.items()]
+
+    def next_value(name: str, first: Tile, last: Thing) -> Value:
+        if isinstance(last, Tile) and (not is_unrolled or last.value.type == first.value.type):
             # The analyses must not meet a hidden tile behind a variable that is taken to show its axes.
-            is_shown = isinstance(last, Tile) and last.hidden - first.hidden <= t.likely_scalars
-            yields.append(_as(t, last, type) if is_shown else t.consume("carry", last, type.dtype, type.shape))
-        return yields
+            added = last.hidden - first.hidden - t.likely_scalars
+            if added and first.shape and added.issubset(t.params):
+                carries.setdefault(name, Carry.TYPE)
+            if not added or name in carries:
+                if not is_unrolled:  # it has the shape of `last` even after no iteration
+                    hidden[name] |= last.hidden
+                return _as(t, last, first.value.type)
+        if is_unrolled:
+            carries[name] = Carry.NOTHING
+        return t.consume("carry", last, first.dtype, first.shape)
 
     results = t.b.loop(
         const(0), t.consume("bounds", bounds, I32), const(1), iteration, [x.value for x in carried.values()]
     )
-    return {name: Tile(value, carried[name].hidden) for name, value in zip(carried, results)}
+    return {name: Tile(value, hidden[name]) for name, value in zip(carried, results)}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from bevel.ir.types import BF16, F8E4M3, F8E5M2, F16, F32, F64, I1, I8, I16, I32, I64, DType, open_dtype
 
@@ -37,6 +37,7 @@ NAMED = {"int1": I1, "int8": I8, "int16": I16, "int32": I32, "int64": I64}
 NAMED |= {name: _new(frozenset([name])) for name in (INTEGERS | FLOATS) - {*NAMED, "float8"}}
 SPELLINGS = {dtype: name for name, dtype in NAMED.items()}
 FLOAT32 = NAMED["float32"]
+AT_LEAST_FLOAT32 = _new(frozenset(["float32", "float64"]))  # what arithmetic with a float32 converts its other side to
 
 
 @functools.cache
@@ -127,16 +128,24 @@ def _outcomes(rule: Rule, left: Names, right: Names | None) -> tuple[Names, bool
     return names, all(a == name for a, _, name in table), all(b == name for _, b, name in table)
 
 
-def hides_promotion(own: DType, other: DType | Number, targets: Iterable[DType | None]) -> bool:
+def hides_promotion(own: DType, other: DType | Number, targets: Sequence[DType | None]) -> bool:
     """Whether `own` converts to each target as it would by way of its common type with `other`. None is any type."""
     others = names_of(other) if isinstance(other, DType) else [literal_name(other)]
-    detours = {name for a in names_of(own) - {"int1"} for b in others for name in arithmetic(a, b) if name != a}
-    return all(detours <= {SPELLINGS.get(target) if target else None} for target in targets)
+    detours = {(a, name) for a in names_of(own) for b in others for name in arithmetic(a, b) if name != a}
+    return all(_is_harmless(a, detour, target) for a, detour in detours for target in targets)
+
+
+def _is_harmless(own: str, detour: str, target: DType | None) -> bool:
+    if target is AT_LEAST_FLOAT32:
+        return detour == "float32" or (own == "int1" and detour != "float64")
+    is_lossless = own == "int1" or (own in ("float16", "bfloat16") and detour == "float32")
+    return is_lossless or (target is not None and SPELLINGS.get(target) == detour)
 
 
 class Typing:
     def __init__(self) -> None:
         self._derived: dict[Hashable, DType] = {}
+        self._promoted_from: dict[DType, set[DType | str]] = {}
 
     def derived(self, key: Hashable, names: Names) -> DType:
         """The type that `key` settles, though the source does not say how."""
@@ -152,4 +161,13 @@ class Typing:
         for operand, is_kept in ((a, is_left), (b, is_right)):
             if is_kept and names and isinstance(operand, DType):
                 return operand
-        return self.derived((rule, of, frozenset((a, b))), names)
+        if rule is not arithmetic:
+            return self.derived((rule, of, frozenset((a, b))), names)
+        # A common type is not promoted again by one of the types that it came from, as in `x * y * m.to(x.dtype)`.
+        for common, part in ((a, b), (b, a)):
+            if isinstance(common, DType) and part in self._promoted_from.get(common, ()):
+                return common
+        common = self.derived((rule, of, frozenset((a, b))), names)
+        if common not in SPELLINGS:
+            self._promoted_from[common] = {a, b}
+        return common

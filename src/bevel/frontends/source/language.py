@@ -10,16 +10,17 @@ from bevel.frontends.source import dtypes
 from bevel.frontends.source.dtypes import ANYTHING, FLOATS, Number
 from bevel.frontends.source.memory import Memory
 from bevel.frontends.source.names import LIBDEVICE
-from bevel.frontends.source.operators import Removable
-from bevel.frontends.source.tiles import Global, Thing, Tile, hidden_in
+from bevel.frontends.source.operators import Assumption, Removable
+from bevel.frontends.source.tiles import Global, Operand, Thing, Tile, hidden_in
 from bevel.ir import ops
-from bevel.ir.nodes import Op, OpDef, const
+from bevel.ir.nodes import Const, Op, OpDef, Value, const
 from bevel.ir.types import I1, I32, DType
 
 _WITH_EXACT_POINTS = ("exp", "exp2", "log", "log2", "sqrt", "floor", "ceil")  # exact at some arguments, such as 0
 _OTHER_FLOAT_FUNCTIONS = ("rsqrt", "sqrt_rn", "sigmoid", "sin", "cos", "erf", "fma", "div_rn", "fdiv")
 _ATOMICS = tuple(f"atomic_{name}" for name in ("add", "max", "min", "and", "or", "xor", "xchg"))
 _CACHE_HINTS = dict.fromkeys(("load", "store"), ("cache_modifier", "eviction_policy"))  # which change no value
+_NEVER_ROUNDS_TO_ZERO = 2.0**-6  # in any float type
 _MODULES = ("triton.language", "triton.language.math", "triton.language.core", "triton.language.standard")
 
 
@@ -47,6 +48,9 @@ class Language(Memory):
         if module in _MODULES and function in _WITH_EXACT_POINTS + _OTHER_FLOAT_FUNCTIONS:
             x = self.tensor(args[0])
             dtype = self.typing.result(dtypes.summed, x.dtype, x.dtype, of=function)
+            names = dtypes.names_of(x.dtype)
+            if Assumption.WIDE_MATH in self.assumes and x.dtype.is_float and {"float32", "bfloat16"} <= names:
+                dtype = self.typing.derived((function, x.dtype), names - {"bfloat16", "float8"})
             if function in _WITH_EXACT_POINTS and x.dtype.is_float and len(args) == 1:
                 return x._replace(value=self.b(ops.MATH[function], self.convert(x, dtype)))
             is_plain = len(args) == 1 and x.dtype.is_float
@@ -109,19 +113,40 @@ class Language(Memory):
         values = self.common(dtypes.extreme, x, y)
         if values[0].dtype is I1 or propagate_nan is not None:
             return self.elementwise(kind.name, [x, y, propagate_nan], values[0].dtype)
-        return self._removable(kind, values, x, y)
+        result = self._removable(kind, values, x, y)
+        if (limited := self._sparing_zero(kind, values[0], y, result.value)) is not result.value:
+            result = result._replace(value=limited)
+            self.last = self.last and self.last._replace(result=result)
+        return result
+
+    def _sparing_zero(self, kind: OpDef, x: Value, bound: Operand, result: Value) -> Value:
+        """A literal that its type may round is opaque. But it keeps its sign, which may show that it lets 0 pass."""
+        if isinstance(bound, Tile) or isinstance(self.convert(bound, x.dtype), Const):
+            return result
+        is_clear = (-bound if kind is ops.MAX else bound) >= _NEVER_ROUNDS_TO_ZERO
+        is_signed = x.dtype.is_float or isinstance(bound, float)
+        return self.b(ops.SELECT, self.b(ops.EQ, x, 0), x, result) if is_clear and is_signed else result
 
     tl_maximum, tl_minimum = partialmethod(_extreme, ops.MAX), partialmethod(_extreme, ops.MIN)
 
-    def tl_clamp(self, x: Thing, min: Thing, max: Thing) -> Tile:
-        """Compilers differ on a NaN and on crossed bounds, so its own result is opaque."""
+    def tl_clamp(self, x: Thing, min: Thing, max: Thing, propagate_nan: Thing = None) -> Tile:
+        """A `maximum` and then a `minimum`, except for a NaN and for crossed bounds, on which compilers differ."""
         x, low, high = self.tensor(x), self.operand(min), self.operand(max)
         are_literals = all(not isinstance(y, Tile) and dtypes.literal_name(y) in ("int", "float") for y in (low, high))
-        if not (x.dtype is dtypes.FLOAT32 and x.shape and are_literals):
-            return self.elementwise("clamp", [x, low, high])
-        result = self.elementwise("clamp", [x, low, high], x.dtype)
-        raised = Op(ops.MAX, [x.value, self.convert(low, x.dtype)])
-        self.last = Removable(Op(ops.MIN, [raised.result, self.convert(high, x.dtype)]), (x, low, high), result)
+        if isinstance(low, Tile) or isinstance(high, Tile) or not (are_literals and x.shape and low < high):
+            return self.elementwise("clamp", [x, low, high, propagate_nan])
+        dtype = x.dtype
+        for bound in (low, high):
+            dtype = self.typing.result(dtypes.extreme, dtype, bound, of="clamp")
+        result = self.elementwise("clamp", [x, low, high, propagate_nan], dtype)
+        if dtype.is_float or all(isinstance(bound, float) for bound in (low, high)):
+            limited = given = self.convert(x, dtype)
+            for kind, bound in ((ops.MAX, low), (ops.MIN, high)):
+                limited = self._sparing_zero(kind, limited, bound, self.b(kind, limited, self.convert(bound, dtype)))
+            result = result._replace(value=self.b(ops.SELECT, self.b(ops.EQ, given, given), limited, result.value))
+        if x.dtype is dtypes.FLOAT32 and propagate_nan is None:
+            raised = Op(ops.MAX, [x.value, self.convert(low, dtype)])
+            self.last = Removable(Op(ops.MIN, [raised.result, self.convert(high, dtype)]), (x, low, high), result)
         return result
 
     def tl_abs(self, x: Thing) -> Tile:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bevel.frontends.source import control, dtypes
-from bevel.frontends.source.control import Variables
+from bevel.frontends.source.control import Carry, Variables
 from bevel.frontends.source.functions import Functions, JitFunction, assigned_names
 from bevel.frontends.source.language import Language
 from bevel.frontends.source.names import LANGUAGE
@@ -56,6 +56,7 @@ class Lifted:
     t: Language
     functions: Functions
     replaced: Mapping[ast.AST, Replacement]
+    carries: dict[ast.AST, dict[str, Carry]]  # by loop
     kernel: Kernel = field(init=False)
     sites: list[Site] = field(default_factory=list)
     loads: dict[Op, Load] = field(default_factory=dict)  # those that fill their dead lanes
@@ -70,8 +71,16 @@ def lift(
     assumes: Assumption = Assumption.NONE,
 ) -> Lifted:
     """The function as it reads once the replacements are made, for any arguments. Raises NotUnderstood."""
-    t = Language(assumes)
-    lifted, variables = Lifted(t, functions, replaced), {}
+    carries: dict[ast.AST, dict[str, Carry]] = {}
+    while True:
+        lifted = Lifted(Language(assumes), functions, replaced, {loop: dict(each) for loop, each in carries.items()})
+        _fill(lifted, function)
+        if carries == (carries := {loop: each for loop, each in lifted.carries.items() if each}):
+            return lifted
+
+
+def _fill(lifted: Lifted, function: JitFunction) -> None:
+    t, assumes, variables = lifted.t, lifted.t.assumes, {}
     is_helper = function.is_helper or not (function.is_launched or Assumption.LAUNCHED in assumes)
     if function.node.args.vararg or function.node.args.kwarg:
         raise NotUnderstood("it takes `*args` or `**kwargs`")
@@ -89,7 +98,6 @@ def lift(
     except TypeError as misuse:  # from a type rule
         raise NotUnderstood("its types or shapes could not be followed") from misuse
     lifted.kernel = Kernel(function.node.name, Region(t.params, body.ops))
-    return lifted
 
 
 def _unsupported(node: ast.AST) -> NotUnderstood:
@@ -160,7 +168,7 @@ class _Frame:
                 # What follows a `return` is lifted as if it ran, which can only lose facts and add demand.
                 self.t.consume("leave", self.expression(value) if value else None)
                 self.t.effects += isinstance(node, ast.Assert)
-            case ast.Pass():
+            case ast.Pass() | ast.Raise():  # Triton compiles nothing that reaches a `raise`
                 pass
             case _:
                 raise _unsupported(node)
@@ -215,8 +223,11 @@ class _Frame:
         bounds, is_unrolled = self.range_of(node.iter) if isinstance(node, ast.For) else (None, False)
         assigned = assigned_names(ast.walk(node))
         changed = [name for name in assigned if name in outside]
-        steady = [name for name in changed if not is_unrolled and name != counter_name]
-        carried = {name: self.as_variable(outside[name]) for name in steady if isinstance(outside[name], Tile)}
+        carries = self.lifted.carries.setdefault(node, {})
+        tiles = {name: x for name in changed if isinstance(x := outside[name], Tile) and name != counter_name}
+        if is_unrolled:  # a scalar may be a constexpr, and a tile of unknown type is seldom more than an address
+            tiles = {name: x for name, x in tiles.items() if x.shape and x.dtype.kind != "unknown"}
+        carried = {name: self.as_variable(x) for name, x in tiles.items() if carries.get(name) is not Carry.NOTHING}
         # The rest may change their type from one iteration to the next, so nothing is known about them.
         loose = [name for name in (assigned if is_unrolled else changed) if name not in carried]
 
@@ -234,7 +245,7 @@ class _Frame:
             t.consume("carry", [self.variables.get(name) for name in loose])
             return self.variables
 
-        results = control.loop(t, [bounds, *(outside.get(name) for name in loose)], carried, body)
+        results = control.loop(t, [bounds, *(outside.get(name) for name in loose)], carried, carries, is_unrolled, body)
         self.variables = outside | results | {name: t.unknown(name) for name in loose}
 
     def expression(self, node: ast.expr) -> Thing:

@@ -8,6 +8,7 @@ import operator
 from typing import NamedTuple
 
 from bevel.frontends.source import dtypes
+from bevel.frontends.source.dtypes import FLOAT32
 from bevel.frontends.source.tiles import Operand, Thing, Tile, TileBuilder
 from bevel.ir import ops
 from bevel.ir.nodes import Const, Op, OpDef, Value, const
@@ -24,6 +25,7 @@ class Assumption(enum.Flag):
     NONE = 0
     FLOATS = enum.auto()  # a load with a float `other` gives float32 or a narrower float
     LAUNCHED = enum.auto()  # a function that returns nothing, and that its file does not call, gets no tiles
+    WIDE_MATH = enum.auto()  # `exp` and its kin get no bfloat16 or float8: Triton refuses those, but a fork may not
     UNSIGNED_ZERO = enum.auto()
 
 
@@ -61,6 +63,10 @@ class Operators(TileBuilder):
                 return _IN_PYTHON[symbol](x, y)  # type: ignore[index]
             except (KeyError, ArithmeticError):
                 return self.constant(f"{x!r} {symbol.__name__} {y!r}")
+        if symbol in _ARITHMETIC or symbol is ast.Div:
+            for one, other in ((x, y), (y, x)):
+                if isinstance(one, Tile) and isinstance(other, Tile) and other.dtype is FLOAT32 is not one.dtype:
+                    self.uses.note_conversion(one, dtypes.AT_LEAST_FLOAT32)
         if symbol in _ARITHMETIC:
             if isinstance(x, Tile) and isinstance(y, Tile) and (result := self._address_arithmetic(symbol, x, y)):
                 return result

@@ -42,9 +42,16 @@ class _Finding(NamedTuple):
     def is_same_as(self, other: _Finding) -> bool:
         return self.site.node is other.site.node and self.replacement == other.replacement
 
+    @property
+    def drops_promotion(self) -> bool:
+        _, operands, result = self.site.removable
+        kept = operands[self.site.operands.index(self.replacement.kept)]
+        return kept.dtype is not result.dtype and not self.replacement.dtype
+
 
 _Analysis = Callable[[JitFunction, Lifted], Iterator[_Finding]]
-_ABOUT_LAUNCHES = Assumption.FLOATS | Assumption.LAUNCHED
+_ABOUT_LAUNCHES = Assumption.FLOATS | Assumption.LAUNCHED | Assumption.WIDE_MATH
+_ARITHMETIC = (ops.SELECT, ops.ADD, ops.SUB, ops.MUL)  # which all promote by one rule
 
 
 class Level(enum.IntEnum):
@@ -125,6 +132,9 @@ class _Finder:
         """Accept all that the search finds. A search without an assumption tells which findings rest on it."""
         if not (findings := list(search(function, lifted))):
             return False
+        # The arithmetic that hides a promotion may be about to go itself. Its operand is judged again afterwards.
+        operands = {id(x) for found in findings for x in found.site.removable.operands}
+        findings = [x for x in findings if not (x.drops_promotion and id(x.site.removable.result) in operands)]
         without = {x: [*search(function, self.lift(function, assumes ^ x))] for x in assumes & _ABOUT_LAUNCHES}
         for found in findings:
             needs = [x for x, others in without.items() if not any(map(found.is_same_as, others))]
@@ -133,6 +143,8 @@ class _Finder:
                 notes.append(reasons.assumed_floats(lifted, found.site.removable.op))
             if Assumption.LAUNCHED in needs:
                 notes.append(f"assumes that `{function.node.name}` is launched, and never called with tiles")
+            if Assumption.WIDE_MATH in needs:
+                notes.append(reasons.WIDE_MATH)
             kept, dtype = self.replaced[found.site.node] = found.replacement
             conversion = f"{_language(function)}.{SPELLINGS[dtype]}" if dtype else None
             self.fixes.append(Fix(found.site.node, kept, conversion, found.reason, tuple(notes)))
@@ -150,10 +162,10 @@ class _Finder:
                     yield _Finding(site, replacement, reasons.known(lifted, known, site, replacement.kept, value))
 
     def by_live_lanes(self, function: JitFunction, lifted: Lifted) -> Iterator[_Finding]:
-        if sites := [site for site in lifted.sites if site.removable.op.kind is ops.SELECT]:
+        if sites := [(site, op) for site in lifted.sites if (op := _masking_op(site))]:
             live = LiveLanes(lifted.kernel)
-            for site in sites:
-                value = live.chosen(site.removable.op)
+            for site, op in sites:
+                value = live.chosen(op) if op.kind is ops.SELECT else live.unscaled(op)
                 if value and (replacement := self.replacement(function, lifted, site, value)):
                     yield _Finding(site, replacement, reasons.unused(site, replacement.kept))
 
@@ -163,11 +175,15 @@ class _Finder:
         first = op.kind is ops.SELECT
         at = 0 if len(operands) > len(op.args) else op.args.index(value, first)
         kept, text = operands[at], site.operands[at]
-        if not isinstance(kept, Tile) or kept.shape != result.shape or not result.hidden <= kept.hidden:
+        if not isinstance(kept, Tile) or kept.shape != result.shape:
+            return None
+        if not result.hidden - kept.hidden <= lifted.t.likely_scalars:
             return None
         dtype = None if kept.dtype is result.dtype else result.dtype
         if dtype and (dtype not in SPELLINGS or not _language(function)):
-            if op.kind is not ops.SELECT or not _is_promoted_unseen(lifted, kept, operands[3 - at], result):
+            if op.kind not in _ARITHMETIC or not _is_promoted_unseen(
+                lifted, kept, operands[1 + 2 * first - at], result
+            ):
                 return None
             dtype = None
         if isinstance(node, ast.AugAssign) and (at != 0 or dtype):
@@ -175,6 +191,14 @@ class _Finder:
         if not self.ignored_lines.isdisjoint(range(node.lineno, (node.end_lineno or 0) + 1)):
             return None
         return Replacement(text, dtype) if lifted.with_effects.isdisjoint(_dropped_nodes(node, text)) else None
+
+
+def _masking_op(site: Site) -> Op | None:
+    """The `select` or the product that stands in the kernel for this site, unless it was folded into something else."""
+    written, placed = site.removable.op, site.removable.result.value.op
+    if written.kind is ops.MUL and placed and placed.kind is ops.MUL and set(placed.args) == set(written.args):
+        return placed if is_boundary_op(site) else None
+    return written if written.kind is ops.SELECT else None
 
 
 def _is_promoted_unseen(lifted: Lifted, kept: Tile, other: Operand, result: Tile) -> bool:

@@ -13,6 +13,7 @@ from bevel.ir.nodes import Const, Op, Value
 from bevel.ir.rewrite import flows_into, reachable
 
 IF_FINITE = "unsafe: assumes that values are finite, and ignores the sign of zero"
+WIDE_MATH = "assumes that no math function is given bfloat16, which only forks of Triton allow"
 _LONGEST = 48
 
 
@@ -31,7 +32,8 @@ def known(lifted: Lifted, analysis: KnownValues, site: Site, kept: ast.expr, val
         if any(isinstance(arg, Const) for arg in op.args):
             return f"{verb} {_say(others[0])} does not change {_say(kept)}"
         claim = f"{verb} {_say(others[0])} only resets lanes of {_say(kept)} to what they hold"
-    loads = _loads(lifted, [value], lambda source: bool(analysis.facts.get(source)))
+    absorbed = {x for absorbing in analysis.absorbing.values() for x, found in absorbing.memo.items() if found}
+    loads = _loads(lifted, [value], lambda source: bool(analysis.facts.get(source)) or source in absorbed)
     if not loads:
         return f"{claim}: an earlier operation has set those lanes"
     by_text: dict[str, list[int]] = {}
@@ -41,6 +43,8 @@ def known(lifted: Lifted, analysis: KnownValues, site: Site, kept: ast.expr, val
 
 
 def unused(site: Site, kept: ast.expr) -> str:
+    if site.removable.op.kind is ops.MUL:
+        return f"nothing uses the lanes where {_say(site.operands[kept is site.operands[0]])} is not 1"
     side = "false" if kept is site.operands[1] else "true"
     return f"nothing uses the lanes where {_say(site.operands[0])} is {side}"
 
