@@ -232,6 +232,11 @@ def test_reasons_and_assumptions(run):
     ]
 
 
+def test_a_reason_names_no_load_under_another_mask(run):
+    (fix,), _ = run(kernel("z = tl.where(i < C, x, 0.0) + 1\ny = tl.where(i < C, z, 1.0)"))
+    assert fix.reason == "z is 1.0 wherever i < C is false: an earlier operation has set those lanes"
+
+
 @pytest.mark.parametrize(
     "imports, jit, prefix, count",
     [

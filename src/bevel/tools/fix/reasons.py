@@ -32,14 +32,23 @@ def known(lifted: Lifted, analysis: KnownValues, site: Site, kept: ast.expr, val
         if any(isinstance(arg, Const) for arg in op.args):
             return f"{verb} {_say(others[0])} does not change {_say(kept)}"
         claim = f"{verb} {_say(others[0])} only resets lanes of {_say(kept)} to what they hold"
-    absorbed = {x for absorbing in analysis.absorbing.values() for x, found in absorbing.memo.items() if found}
-    loads = _loads(lifted, [value], lambda source: bool(analysis.facts.get(source)) or source in absorbed)
+    loads = _loads(lifted, [value], _carries_the_fact(analysis, op))
     if not loads:
         return f"{claim}: an earlier operation has set those lanes"
     by_text: dict[str, list[int]] = {}
     for load in loads:
         by_text.setdefault(f"other={_say(load.other)}" if load.other else "zero padding", []).append(load.line)
     return f"{claim}: loaded with " + ", ".join(f"{text} at {_lines(at)}" for text, at in by_text.items())
+
+
+def _carries_the_fact(analysis: KnownValues, op: Op) -> Callable[[Value], bool]:
+    """A `where` is explained only by what is known under its own mask."""
+    if op.kind is ops.SELECT:
+        true, false, _ = analysis.masks[op.condition]
+        tests = {literal.value for literal in true | false}
+        return lambda source: any(literal.value in tests for literal in analysis.facts.get(source, ()))
+    absorbed = {x for absorbing in analysis.absorbing.values() for x, found in absorbing.memo.items() if found}
+    return lambda source: bool(analysis.facts.get(source)) or source in absorbed
 
 
 def unused(site: Site, kept: ast.expr) -> str:
