@@ -45,6 +45,10 @@ def double(x):
     return y
 
 
+def tuned_double():
+    return triton.autotune([triton.Config({"BLOCK": size}) for size in (64, 32)], [])(double_kernel)
+
+
 def on_gpu():
     return torch.randn(4, 4, device="cuda")
 
@@ -287,6 +291,8 @@ def nothing_may_wait_during_capture():
             wait()
         with pytest.raises(RuntimeError, match="successful capture"):
             graph.replay()
+    with pytest.raises(RuntimeError, match="autotuning"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        tuned_double()[(1,)](x, x, 16)
     with pytest.raises(RuntimeError, match="capturable"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         torch.optim.Adam([x]).step()
 
@@ -294,12 +300,14 @@ def nothing_may_wait_during_capture():
 @check
 def replayed_launches_are_checked():
     x, y = torch.ones(4, device="cuda"), torch.zeros(8, device="cuda")
-    with bevel.checking(raises=False) as checker:
+    with bevel.checking(raises=False, gpu="none") as checker:
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            double_kernel[(1,)](x, y, 8, 64)
+            tuned_double()[(1,)](x, x, 4)
+            double_kernel[(1,)](double(x).add_(1), y, 8, 64)
         assert not checker.findings
         graph.replay()
     assert [finding.kind for finding in checker.findings] == ["out-of-bounds"]
+    assert y[:4].tolist() == [10] * 4
 
 
 @check

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -176,6 +177,8 @@ def _config_for(search: Search, checker: Checker) -> Any:
         with tuning.trying("all"):
             known[key] = tuner.prune_configs(search.kwargs)
     if (shapes := (tuner, key, _form(list(named.values())))) not in checker.tuned:
+        if (graphs := sys.modules.get("bevel.tools.standins.capture")) and graphs.state.recorder:
+            return known[key][0]  # a CUDA graph would replay the trials too
         checker.tuned[shapes] = _try_each(search, alike(known[key], tuner.arg_names), checker)
     if is_first and len(known[key]) > 1:
         tuner.pre_hook(named | checker.tuned[shapes].all_kwargs(), reset_only=True)

@@ -23,6 +23,7 @@ _WITHOUT_WORK = frozenset(
     dispatcher.overloads("""empty empty_like empty_strided empty_permuted new_empty new_empty_strided _unsafe_view
     unsafe_split unsafe_split_with_sizes resize_ set_ is_same_size is_pinned record_stream""")
 )
+DONE_AT_ONCE = (_Tensor.data_ptr, torch.empty, torch.empty_like, torch.empty_strided, _Tensor.new_empty)
 _READERS = (_Tensor.tolist, _Tensor.numpy, _Tensor.__array__, _Tensor.__repr__, _Tensor.__format__)
 _MOVES = (_Tensor.to, _Tensor.cuda, _Tensor.cpu, _Tensor.type_as, torch.tensor, torch.as_tensor, torch.asarray)
 _TO_ITS_KERNEL = torch.DispatchKeySet(Key.BackendSelect).add(Key.CPU)

@@ -13,8 +13,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from bevel.driver.launch import Launcher
+from bevel.frontends.triton import device
 from bevel.tools.standins import capture, internals, marks
-from bevel.tools.standins.importing import lacking
+from bevel.tools.standins.importing import after_import, lacking
 from bevel.tools.standins.internals import wrap
 
 _POOLS = itertools.count(1)
@@ -103,6 +104,11 @@ def _launch(original: Callable[..., None], launcher: Launcher, x: int, y: int, z
         original(launcher, x, y, z, args, *stream)
 
 
+def _waits(what: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    capture.refuse(what)
+    return original(*args, **kwargs)
+
+
 def _with_cpu(original: Callable[..., list[str]], /, *args: Any, **kwargs: Any) -> list[str]:
     return [*original(*args, **kwargs), "cpu"]
 
@@ -111,6 +117,9 @@ def install() -> None:
     for module in (torch.cuda, torch.cuda.graphs):
         vars(module).update(CUDAGraph=CUDAGraph, graph=graph, graph_pool_handle=graph_pool_handle)
     wrap(Launcher, "launch", _launch)
+    wrap(device, "synchronize", functools.partial(_waits, "timing a kernel"))
+    tuner, tunes = "bevel.frontends.triton.autotune", functools.partial(_waits, "autotuning a kernel")
+    after_import(tuner, lambda: wrap(sys.modules[tuner], "benchmark", tunes))
     # An optimizer with `capturable=True` is told the truth about its parameters' device.
     own = internals.get_capturable_supported_devices.__name__
     for name, module in [*sys.modules.items()]:

@@ -46,8 +46,8 @@ _TREATED_AS_SCRIPTS = (
     "torch.random",
     "torch._library.custom_ops",
 )
-# These pass a script's call on.
 _OWN = ("bevel.tools.standins", "bevel.tools.check.pytorch")
+# These pass a script's call on.
 _GO_BETWEENS = (
     "bevel.tools.",
     "torch.overrides",

@@ -226,7 +226,7 @@ class StandInMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             if is_marked(args[0]) and not asked_by_torch():
                 return _ANSWERS[func]()
             return marks.true_device(args[0]) if func == _Tensor.device.__get__ else func(*args)
-        if (recorder := capture.state.recorder) and func is not _Tensor.data_ptr:  # nothing is computed until a replay
+        if (recorder := capture.state.recorder) and func not in capture.DONE_AT_ONCE:
             return recorder.call(_dispatch, func, args, kwargs or {})
         if watchers:
             return watchers[-1](_dispatch, func, args, kwargs or {})
