@@ -108,7 +108,7 @@ def test_autotuning_merges_gpu_configs_and_keeps_its_hooks():
 @triton.jit
 def uses_ptx(x):
     tl.store(x, 1.0)
-    tl.store(x, tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tl.load(x)], tl.float32, True, 1))
+    tl.store(x, tl.inline_asm_elementwise("mov.b32 $0, %tid.x;", "=r,r", [tl.load(x)], tl.float32, True, 1))
 
 
 @pytest.mark.host_only

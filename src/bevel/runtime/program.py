@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from bevel.errors import BevelError
-from bevel.ir import ops
 from bevel.ir.nodes import Kernel
 from bevel.passes.runner import Options, Pass
 from bevel.runtime.exports import Export
@@ -95,10 +94,3 @@ class Target:
             message = f"`{kernel.name}` is written in the instructions of {only}, which the target {self.name} lacks"
             raise BevelError("unsupported-op", message, kernel.loc, f"use `--target {only}`")
         return self.explicit_pipeline
-
-
-def refuse_inline_ptx(kernel: Kernel) -> None:
-    for op in kernel.body.walk():
-        if op.kind is ops.INLINE_PTX:
-            hint = "write it with `tl` ops or libdevice functions, or use the target `cuda`"
-            raise BevelError("unsupported-op", "only a real GPU can run inline PTX", op.loc, hint)

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from bevel.ir.interpreter import interpret
+from bevel.passes.ptx.expansion import without_ptx
 from bevel.passes.runner import Options
 from bevel.runtime.arguments import Packer
-from bevel.runtime.program import Launch, Source, Target, refuse_inline_ptx
+from bevel.runtime.program import Launch, Source, Target
 
 
 def _prepare(source: Source, names: Sequence[str], options: Options) -> Launch:
-    kernel = source.kernel
-    refuse_inline_ptx(kernel)
+    kernel = without_ptx(source.kernel)
     packer = Packer([param.dtype for param in kernel.params], names)
 
     def launch(x: int, y: int, z: int, args: Sequence[Any], stream: int | None = None) -> None:

@@ -244,7 +244,7 @@ def _infer_ptx(op: Op) -> list[Type]:
     return [Type(dtype) for dtype in op.attrs["results"] for _ in range(op.attrs["pack"])]
 
 
-# Each operand and each result is `pack` scalars in a row. A front end makes it, and all but NVIDIA's GPUs refuse it.
+# Each operand and each result is `pack` scalars in a row. A front end makes it, and only NVIDIA's GPUs keep it.
 _PTX_ATTRS = {"text": str, "constraints": str, "pack": int, "results": tuple[DType, ...], "pure": Flag}
 INLINE_PTX = declare(OpDef("inline_ptx", _infer_ptx, attrs=_PTX_ATTRS, effect=Effect.ORDERS))
 

@@ -9,6 +9,7 @@ from bevel.passes.block.operands import orient_operands
 from bevel.passes.block.raise_copies import raise_copies
 from bevel.passes.host import make_packed_api, split_host_device
 from bevel.passes.pipeline import FRONT
+from bevel.passes.ptx.expansion import expand_inline_ptx
 from bevel.passes.runner import Pass
 from bevel.passes.tile.accumulators import fold_accumulators
 from bevel.passes.tile.load_select_store import load_select_store
@@ -55,6 +56,7 @@ from bevel.targets.ascend.schedule.sync import insert_sync
 def _pipeline(bind: Pass, fusing: Sequence[Pass], masking: Sequence[Pass]) -> tuple[Pass, ...]:
     return (
         bind,
+        expand_inline_ptx,
         check_types,
         *FRONT,
         fold_accumulators,

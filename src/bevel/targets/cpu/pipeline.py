@@ -8,6 +8,7 @@ from bevel.passes.block.raise_copies import raise_copies
 from bevel.passes.host import make_packed_api, split_host_device
 from bevel.passes.math.special_functions import expand_special_functions
 from bevel.passes.pipeline import FRONT
+from bevel.passes.ptx.expansion import expand_inline_ptx
 from bevel.passes.runner import Pass
 from bevel.passes.tile.narrow_live_lanes import narrow_live_lanes
 from bevel.targets.cpu.lower.tile_ops import lower_tile_ops
@@ -24,6 +25,7 @@ from bevel.targets.cpu.vectorize.find_runs import find_runs
 from bevel.targets.cpu.vectorize.loops import vectorize
 
 PIPELINE: tuple[Pass, ...] = (
+    expand_inline_ptx,
     expand_special_functions,
     *FRONT,
     orient_accesses,

@@ -18,7 +18,7 @@ from bevel.passes.runner import Options, lower
 from bevel.progress import Task
 from bevel.runtime import cache
 from bevel.runtime.arguments import Packer
-from bevel.runtime.program import Launch, Source, Target, refuse_inline_ptx
+from bevel.runtime.program import Launch, Source, Target
 from bevel.runtime.reports import deliver, describe_site
 from bevel.targets.cpu.describe import describe
 from bevel.targets.cpu.emit import emitter
@@ -66,7 +66,6 @@ def _fault(source: Source, options: Options, code: bytes, address: int, offset: 
 
 
 def _compile(kernel: Kernel, options: Options, is_checked: bool) -> cache.Entry:
-    refuse_inline_ptx(kernel)
     kernel = lower(kernel, PIPELINE, options)
     module = emitter.emit(kernel, options)
     facts = {

@@ -17,7 +17,7 @@ from bevel.ir.printer import to_text
 from bevel.ir.types import INT_OF_WIDTH, Array
 from bevel.passes.runner import Options
 from bevel.runtime.arguments import Packer
-from bevel.runtime.program import Grid, Source, refuse_inline_ptx
+from bevel.runtime.program import Grid, Source
 from bevel.targets.cpu.target import Executable, build
 from bevel.tools.check.records import State
 from bevel.tools.check.scan import compiled_scan
@@ -53,7 +53,6 @@ def _least_cost(region: Region) -> float:
 
 class Engine:
     def __init__(self, kernel: Kernel, names: Sequence[str], fuses_floats: bool, waits: bool) -> None:
-        refuse_inline_ptx(kernel)
         self.kernel, self.names, self.fuses_floats = kernel, [*names, "state"], fuses_floats
         self.costs = {region: sum(map(_own_cost, region.ops)) for region in kernel.body.walk_regions()}
         self.budget = 0.0 if waits else _COMPILING_AN_OP * sum(len(region.ops) for region in self.costs)

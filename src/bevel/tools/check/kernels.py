@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bevel.analysis.footprints import whole_footprint
+from bevel.passes.ptx.expansion import without_ptx
 from bevel.runtime.arguments import Packer
 from bevel.runtime.program import Source
 from bevel.tools.check import strides, unwritten
@@ -28,7 +29,7 @@ class Variant:
 
 class CheckedKernel:
     def __init__(self, source: Source, names: Sequence[str]) -> None:
-        self.kernel = source.origin.read_for_checks() if source.origin else source.kernel
+        self.kernel = without_ptx(source.origin.read_for_checks() if source.origin else source.kernel)
         self.names, self.fuses_floats = names, source.fuses_floats
         self.packer, footprint = Packer([x.dtype for x in self.kernel.params], names), whole_footprint(self.kernel)
         self.read, self.written = (

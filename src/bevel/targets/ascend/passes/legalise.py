@@ -15,7 +15,6 @@ from bevel.ir.rewrite import Rewriter, rewrite
 from bevel.ir.types import F64
 from bevel.passes.programs import loop_over_programs, program_id
 from bevel.passes.runner import Options, compiler_pass
-from bevel.runtime.program import refuse_inline_ptx
 from bevel.targets.ascend.machine import A2, A950
 
 
@@ -33,8 +32,7 @@ def bind_950(kernel: Kernel, options: Options) -> Kernel:
 
 @compiler_pass("legalise")
 def check_types(kernel: Kernel, options: Options) -> Kernel:
-    """Refuse float64, which not even the scalar unit has, and inline PTX."""
-    refuse_inline_ptx(kernel)
+    """Refuse float64, which not even the scalar unit has."""
     for op in kernel.body.walk():
         if op.kind is ops.CLOCK:
             raise BevelError("unsupported-op", f"the Ascend targets cannot compile `{op.kind}`", op.loc)

@@ -11,15 +11,14 @@ from bevel.ir import ops
 from bevel.ir.builder import given
 from bevel.ir.nodes import Const, Op, Value
 from bevel.ir.types import I1
+from bevel.passes.ptx.operands import COMMENT, IMMEDIATES, OPERAND, constraints, packed
 from bevel.targets.cpp.scalars import type_name
 from bevel.targets.gpu.nvidia.emit.instructions import as_bits, volatile
 
-_COMMENT = re.compile(r"//.*|/\*(?s:.*?)\*/")
 _THREAD_ID = re.compile(r"%(tid|laneid|warpid|lanemask_\w+)\b|\belect\.sync\b")
 _BLOCK_SIZE = re.compile(r"%ntid\b")
 _COLLECTIVE = re.compile(r"\b(bar|barrier|shfl|vote|match|redux|activemask|movmatrix|mma)\.")
 _MEMORY = re.compile(r"\b(ld|ldu|st|atom|red|cp|multimem|fence|membar|discard|tensormap)\.")
-_OPERAND = re.compile(r"\$(?:(\d+)|\{(\d+)(?::\w)?\}|\$)")
 
 
 class _Register(NamedTuple):
@@ -38,38 +37,15 @@ _REGISTERS = {
     "f": _Register("f", "float", 32),
     "d": _Register("d", "double", 64),
 }
-_IMMEDIATES = ("n", "i")
 
 
 def behaviour(op: Op) -> dict[str, bool]:
     """It `sees_threads` if its result depends on the size of the block, or on which thread holds which element."""
-    text = _COMMENT.sub("", op.attrs["text"]) if op.kind is ops.INLINE_PTX else ""
+    text = COMMENT.sub("", op.attrs["text"]) if op.kind is ops.INLINE_PTX else ""
     found = {"reads_thread_id": _THREAD_ID, "is_collective": _COLLECTIVE, "sees_threads": _BLOCK_SIZE}
     flags = {flag: True for name, pattern in found.items() if pattern.search(text) for flag in (name, "sees_threads")}
     flags |= given(touches_memory=bool(_MEMORY.search(text)))
     return flags or given(inert=op.kind is ops.INLINE_PTX and "pure" in op.attrs)
-
-
-def _packed(values: Sequence[Value], pack: int) -> list[range]:
-    """Which values share each register. Those narrower than a word are packed into words, as Triton packs them."""
-    sizes = [(first, min(pack, max(4 // values[first].dtype.size, 1))) for first in range(0, len(values), pack)]
-    return [range(at, at + size) for first, size in sizes for at in range(first, first + pack, size)]
-
-
-def _constraints(op: Op, outputs: int, inputs: int) -> list[str]:
-    """One for each register. A number ties an operand to that result."""
-    given = [text.strip() for text in op.attrs["constraints"].split(",")]
-    given = [text for text in given if text and not text.startswith("~")]
-    letters = [text.lstrip("=&") for text in given]
-    for_inputs = {*_REGISTERS, *_IMMEDIATES, *map(str, range(outputs))}
-    is_valid = all(x in _REGISTERS for x in letters[:outputs]) and all(x in for_inputs for x in letters[outputs:])
-    if not is_valid or [text.startswith("=") for text in given] != [True] * outputs + [False] * inputs:
-        message = f"the constraints `{op.attrs['constraints']}` do not fit {outputs} results and {inputs} operands"
-        hint = (
-            f"a result is `=` and one of {', '.join(_REGISTERS)}; an operand is one of those, n, or a result's number"
-        )
-        raise BevelError("bad-inline-ptx", message, op.loc, hint)
-    return letters
 
 
 def _immediate(op: Op, value: Value) -> str:
@@ -80,14 +56,14 @@ def _immediate(op: Op, value: Value) -> str:
 
 
 def statements(op: Op, results: Sequence[str], args: Sequence[str]) -> list[str]:
-    outputs, inputs = _packed(op.results, op.attrs["pack"]), _packed(op.args, op.attrs["pack"])
-    letters = _constraints(op, len(outputs), len(inputs))
+    outputs, inputs = packed(op.results, op.attrs["pack"]), packed(op.args, op.attrs["pack"])
+    letters = constraints(op, len(outputs), len(inputs))
     registers = {k: _REGISTERS[letter] for k, letter in enumerate(letters) if letter in _REGISTERS}
     tied = {k: int(letter) for k, letter in enumerate(letters) if letter.isdigit()}
     lines = [f"{register.type} r{k};" for k, register in registers.items()]
     spelled = {k: f"%{position}" for position, k in enumerate(registers)}
     for k, group in enumerate(inputs, len(outputs)):
-        if letters[k] in _IMMEDIATES:
+        if letters[k] in IMMEDIATES:
             spelled[k] = _immediate(op, op.args[group[0]])
             continue
         home, dtype = tied.get(k, k), op.args[group[0]].dtype
@@ -107,7 +83,7 @@ def statements(op: Op, results: Sequence[str], args: Sequence[str]) -> list[str]
             raise BevelError("bad-inline-ptx", f"this PTX names `{found[0]}`, which has no constraint", op.loc)
         return spelled[int(number)] if number else "$"
 
-    text = _OPERAND.sub(operand, op.attrs["text"].replace("%", "%%"))
+    text = OPERAND.sub(operand, op.attrs["text"].replace("%", "%%"))
     written = [f'"{"+" if k in tied.values() else "="}{registers[k].letter}"(r{k})' for k in range(len(outputs))]
     read = [f'"{register.letter}"(r{k})' for k, register in registers.items() if k >= len(outputs)]
     lines.append(volatile(f"{{ {before}{text}\n{after} }}" if before else text, ", ".join(read), ", ".join(written)))

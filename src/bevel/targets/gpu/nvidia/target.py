@@ -15,12 +15,13 @@ from bevel.ir.nodes import Kernel, Region
 from bevel.ir.parser import parse
 from bevel.ir.printer import to_text
 from bevel.ir.types import dtype_named
+from bevel.passes.ptx.expansion import without_ptx
 from bevel.passes.runner import Options, lower
 from bevel.progress import Task
 from bevel.runtime import cache
 from bevel.runtime.arguments import Packer, packed_launch, placed
 from bevel.runtime.gpu import has_gpu
-from bevel.runtime.program import Grid, Launch, Source, Target, refuse_inline_ptx
+from bevel.runtime.program import Grid, Launch, Source, Target
 from bevel.targets.gpu.emulator.unfinished import UnfinishedBlock
 from bevel.targets.gpu.machine import VECTOR_BYTES
 from bevel.targets.gpu.nvidia.describe import describe
@@ -166,14 +167,14 @@ def _prepare(source: Source, names: Sequence[str], options: Options) -> Launch:
 
 
 def _prepare_emulated(source: Source, names: Sequence[str], options: Options) -> Launch:
-    refuse_inline_ptx(source.kernel)
+    emulated = without_ptx(source.kernel)
     packer, interest = _outline(source, names, "cpu")
     classify, lowered = variants.classifier(interest), dict[object, Any]()
 
     def launch(x: int, y: int, z: int, args: Sequence[Any], stream: int | None = None) -> str | None:
         block = packer.pack(x, y, z, args)
         if (key := classify(slots := packer.slots(block))) not in lowered:
-            kernel = lower(source.kernel, PIPELINE, dataclasses.replace(options, specialised=key))
+            kernel = lower(emulated, PIPELINE, dataclasses.replace(options, specialised=key))
             lowered[key] = kernel, host_check(kernel)
         kernel, check = lowered[key]
         failed: str | None = check(slots)

@@ -1,0 +1,1 @@
+"""The user's inline PTX, for targets that cannot run it."""
