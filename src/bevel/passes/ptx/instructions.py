@@ -11,7 +11,6 @@ import ml_dtypes
 
 from bevel.ir import ops
 from bevel.ir.expr import Expr
-from bevel.ir.nodes import OpDef
 from bevel.ir.types import BF16, F8E4M3, F8E5M2, F16, F32, F64, I1, I32, I64, INT_OF_WIDTH, DType
 
 
@@ -21,12 +20,12 @@ class Unknown(Exception):
 
 class PtxType(NamedTuple):
     dtype: DType
-    count: int = 1  # of elements in a register
+    elements: int = 1  # in a register
     is_signed: bool = False
 
     @property
     def bits(self) -> int:
-        return self.dtype.bits * self.count
+        return self.dtype.bits * self.elements
 
 
 _FLOATS = {"f16": F16, "bf16": BF16, "f32": F32, "f64": F64}
@@ -36,17 +35,17 @@ TYPES = {
     **{name: PtxType(dtype) for name, dtype in _FLOATS.items()},
     **{f"{name}x2": PtxType(x, 2) for name, x in {"f16": F16, "bf16": BF16, "e4m3": F8E4M3, "e5m2": F8E5M2}.items()},
 }
-# The op for floats, for signed integers and for unsigned ones.
-_BINARY: dict[str, tuple[OpDef | None, OpDef, OpDef]] = {
-    "add": (ops.ADD, ops.ADD, ops.ADD),
-    "sub": (ops.SUB, ops.SUB, ops.SUB),
-    "div": (ops.DIV, ops.DIV, ops.DIVU),
-    "rem": (None, ops.REM, ops.REMU),
-    "min": (ops.MIN, ops.MIN, ops.MINU),
-    "max": (ops.MAX, ops.MAX, ops.MAXU),
-    "and": (None, ops.AND, ops.AND),
-    "or": (None, ops.OR, ops.OR),
-    "xor": (None, ops.XOR, ops.XOR),
+# The op for floats and signed integers, and the one for unsigned integers.
+_BINARY = {
+    "add": (ops.ADD, ops.ADD),
+    "sub": (ops.SUB, ops.SUB),
+    "div": (ops.DIV, ops.DIVU),
+    "rem": (ops.REM, ops.REMU),
+    "min": (ops.MIN, ops.MINU),
+    "max": (ops.MAX, ops.MAXU),
+    "and": (ops.AND, ops.AND),
+    "or": (ops.OR, ops.OR),
+    "xor": (ops.XOR, ops.XOR),
 }
 _MATH = {"ex2": "exp2", "lg2": "log2", **{name: name for name in ("sqrt", "rsqrt", "sin", "cos", "tanh")}}
 _TO_WHOLE = {"rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
@@ -91,7 +90,7 @@ class Instruction:
         self.types = [TYPES[word] for word in words if word in TYPES]
         if len(self.types) != 1 + (self.opcode == "cvt"):
             raise Unknown
-        self.dtype, self.count, self.is_signed = self.types[0]
+        self.dtype, self.elements, self.is_signed = self.types[0]
         self.flushes = bool(self.takes("ftz"))
 
     def takes(self, *modifiers: str) -> str | None:
@@ -109,7 +108,7 @@ class Instruction:
 
     def result(self) -> Expr:
         if rule := _RULES.get(self.opcode):
-            if self.count > 1 and self.opcode != "cvt":
+            if self.elements > 1 and self.opcode != "cvt":
                 raise Unknown
             result = rule(self)
         elif self.dtype.is_float:
@@ -121,8 +120,8 @@ class Instruction:
         return result
 
     def of_floats(self) -> Expr:
-        word = self.dtype if self.count == 1 else INT_OF_WIDTH[self.types[0].bits]
-        columns = [parts(x, self.dtype, self.count) for x in self.operands(*[word] * len(self.sources))]
+        word = self.dtype if self.elements == 1 else INT_OF_WIDTH[self.types[0].bits]
+        columns = [parts(x, self.dtype, self.elements) for x in self.operands(*[word] * len(self.sources))]
         is_exact, keeps_nan, saturates = (
             self.takes("rn", "approx", "full") == "rn",
             self.takes("NaN"),
@@ -137,8 +136,9 @@ class Instruction:
         match self.opcode, xs:
             case "min" | "max", [x, y] if keeps_nan:
                 return x.apply(ops.MINIMUM if self.opcode == "min" else ops.MAXIMUM, x, y)
-            case name, [x, y] if kind := ops.MUL if name == "mul" else _BINARY.get(name, [None])[0]:
-                return x.apply(kind, x, y, **{"exact": True} if is_exact else {})
+            case "add" | "sub" | "mul" | "div" | "min" | "max", [x, y]:
+                kind = ops.MUL if self.opcode == "mul" else _BINARY[self.opcode][0]
+                return x.apply(kind, x, y, **{"exact": True} if is_exact and "exact" in kind.attrs else {})
             case "fma" | "mad", [x, y, z]:
                 return x.fma(y, z)
             case "copysign", [sign, x]:
@@ -154,7 +154,7 @@ class Instruction:
     def of_integers(self, *xs: Expr) -> Expr:
         match self.opcode, xs:
             case name, [x, y] if name in _BINARY:
-                return x.apply(_BINARY[name][1 if self.is_signed else 2], x, y)
+                return x.apply(_BINARY[name][not self.is_signed], x, y)
             case "mul", [x, y] if self.takes("lo"):
                 return x * y
             case "mul", [x, y] if x.dtype.bits in (16, 32) and (half := self.takes("hi", "wide")):
@@ -227,11 +227,11 @@ class Instruction:
 
     def convert(self) -> Expr:
         to, source = self.types
-        if source.count > 1:
-            xs = parts(self.operands(INT_OF_WIDTH[source.bits])[0], source.dtype, source.count)
+        if source.elements > 1:
+            xs = parts(self.operands(INT_OF_WIDTH[source.bits])[0], source.dtype, source.elements)
         else:
-            xs = self.operands(*[source.dtype] * to.count)[::-1]
-        if len(xs) != to.count:
+            xs = self.operands(*[source.dtype] * to.elements)[::-1]
+        if len(xs) != to.elements:
             raise Unknown
         if whole := self.takes(*_TO_WHOLE):
             xs = [(x.to(F32) if x.dtype.is_narrow_float else x).math(_TO_WHOLE[whole]) for x in xs]
@@ -247,7 +247,7 @@ class Instruction:
 
 
 def _saturated(x: Expr, to: PtxType) -> Expr:
-    """A float as an integer. What is out of range gives the nearest, and a NaN 0, or the top bit in 64 bits."""
+    """A float as an integer. Out of range gives the nearest. NaN gives 0, or the top bit if a type has 64 bits."""
     (least, most), x = to.dtype.limits_as(not to.is_signed), x.to(F32) if x.dtype.is_narrow_float else x
     result = x.max(least).to(to.dtype, not to.is_signed)
     result = (x >= most + 1).choose(result.like(most), result)

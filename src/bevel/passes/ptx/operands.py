@@ -29,6 +29,7 @@ def constraints(op: Op, outputs: int, inputs: int) -> list[str]:
     is_valid = all(x in REGISTER_BITS for x in letters[:outputs]) and all(x in for_inputs for x in letters[outputs:])
     if not is_valid or [text.startswith("=") for text in given] != [True] * outputs + [False] * inputs:
         message = f"the constraints `{op.attrs['constraints']}` do not fit {outputs} results and {inputs} operands"
-        hint = f"a result is `=` and one of {', '.join(REGISTER_BITS)}; an operand is one of those, n, or a result's number"
+        kinds = ", ".join(REGISTER_BITS)
+        hint = f"a result is `=` and one of {kinds}; an operand is one of those, n, or a result's number"
         raise BevelError("bad-inline-ptx", message, op.loc, hint)
     return letters
