@@ -57,6 +57,7 @@ HARMFUL = {
     "mapped": lambda: (partly_written(torch.bfloat16).float() * FIRST_HALF).mean(),
     "multiplied": lambda: partly_written() @ torch.ones(16),
     "through_kernels": lambda: doubled(doubled(partly_written(torch.float16)).clone()).sum(),
+    "as_indices": lambda: pytest.raises(IndexError, lambda: torch.ones(16)[partly_written(torch.int64)]),
     "bytes": lambda: doubled(partly_written(torch.int8)).sum(),
 }
 

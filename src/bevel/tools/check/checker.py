@@ -93,8 +93,7 @@ class Checker:
         (self._tally.add if os.getpid() == self._owner else self._journal.write)(tally)
 
     def record(self, findings: Iterable[Finding]) -> None:
-        for finding in findings:
-            (tally := Tally()).record(finding)
+        if (tally := Tally.of(*findings)).by_place:
             self.note(tally)
 
     def skip(self, what: str, kernel: str) -> None:

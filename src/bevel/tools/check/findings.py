@@ -150,6 +150,13 @@ class Tally:
     processes: set[int] = field(default_factory=set)
     gaps: dict[str, set[str]] = field(default_factory=dict)  # what was not checked, and in which kernels
 
+    @classmethod
+    def of(cls, *findings: Finding) -> Tally:
+        tally = cls()
+        for finding in findings:
+            tally.record(finding)
+        return tally
+
     def record(self, finding: Finding) -> None:
         known = self.by_place.setdefault((finding.kind, *finding.location[:3]), finding)
         if known is not finding:

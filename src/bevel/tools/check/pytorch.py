@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,12 +25,14 @@ from bevel.tools.standins.internals import DisableTorchFunction, asked_by_torch
 from bevel.tools.standins.marks import tensors_in
 
 _LARGEST = 1 << 30  # bytes. To poison more would commit memory that the program may never touch.
+Note = Callable[[Tally], None]
 
 
 class _Use(enum.Enum):
     ALLOCATES = enum.auto()
     LOOKS = enum.auto()  # only at its shape or its place
     MOVES = enum.auto()  # and so does whatever is not known
+    INDEXES = enum.auto()  # moves its first operand, as its integer operands say
     CONVERTS = enum.auto()
     MAPS = enum.auto()
     COMPUTES = enum.auto()
@@ -40,6 +43,7 @@ _NAMES = {
     _Use.LOOKS: """get size stride dim numel is_contiguous element_size storage_offset zeros_like ones_like full_like
         rand_like randn_like randint_like new_zeros new_ones new_full new_tensor""",
     _Use.MOVES: "where masked_fill clone nan_to_num isnan isinf isfinite fill zero",
+    _Use.INDEXES: "getitem index_select gather take take_along_dim",
     _Use.CONVERTS: "to type type_as float double half bfloat16 int long copy",
     _Use.MAPS: "radd rsub rmul rdiv rtruediv rpow iadd isub imul idiv itruediv truediv floordiv mod and or gelu",
     _Use.COMPUTES: """equal allclose isclose item tolist bool index matmul rmatmul mm bmm mv dot addmm baddbmm einsum
@@ -60,26 +64,28 @@ def _use_of(name: str) -> _Use:
     return _Use.COMPUTES if "reduction" in tags else _Use.MAPS if "pointwise" in tags else _Use.MOVES
 
 
-def _allocated(tensor: Any, tally: Tally) -> None:
+def _allocated(tensor: Any, note: Note) -> None:
     if type(tensor) is not torch.Tensor or (storage := unwritten.storage_of(tensor)) is None:
         return
     if storage.nbytes() > _LARGEST:
-        tally.skip("unwritten memory in allocations of over 1 GiB")
+        note(Tally(gaps={"unwritten memory in allocations of over 1 GiB": set()}))
     elif at := calling_line("torch"):
         unwritten.poison(tensor)
         unwritten.track(tensor).places[at] = "the memory is allocated here"
 
 
-def _report(tensor: Any, elements: Array, name: str, tally: Tally) -> None:
+def _report(dirty: list[tuple[Any, Array]], name: str, note: Note) -> None:
     """A program that never gave this memory to a kernel is PyTorch's business."""
-    if (history := unwritten.history_of(tensor)) and history.stores and (at := calling_line("torch")):
+    for tensor, elements in dirty:
+        if not ((history := unwritten.history_of(tensor)) and history.stores and (at := calling_line("torch"))):
+            continue
         (store, kernel), *others = history.stores.items()
         related = [Related(at, f"`{name}` computes with them here"), *history.related]
         related += [Related(place, "this writes the same tensor") for place, _ in others]
         first = [*map(int, np.unravel_index(elements.argmax(), elements.shape))]
         notes = [f"the first is element {first} of a tensor whose shape is {list(elements.shape)}"]
         message = "PyTorch computes with elements of this output that hold unwritten memory"
-        tally.record(Finding("unwritten-memory", store, kernel, message, "", notes, related, int(elements.sum())))
+        note(Tally.of(Finding("unwritten-memory", store, kernel, message, "", notes, related, int(elements.sum()))))
 
 
 def _spread(result: Any, masks: list[Array], name: str) -> None:
@@ -91,11 +97,11 @@ def _spread(result: Any, masks: list[Array], name: str) -> None:
 
 
 def _watch(
-    note: Callable[[Tally], None], call: Callable[..., Any], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    note: Note, call: Callable[..., Any], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     if (use := _use_of(name := getattr(func, "__name__", ""))) is _Use.LOOKS:
         return call(func, args, kwargs)
-    tally, is_filled = Tally(), name == "copy_" or kwargs.get("beta") == 0
+    is_filled = name == "copy_" or kwargs.get("beta") == 0
     with DisableTorchFunction():
         if name == "data_ptr" and (storage := unwritten.storage_of(args[0])) is not None:
             tables.note_allocation(storage)
@@ -103,30 +109,28 @@ def _watch(
         operands = tensors_in(*given, *(x for key, x in kwargs.items() if key != "out"))
         sources = [x for x in operands if unwritten.history_of(x)] if use is not _Use.ALLOCATES else []
         histories = list(map(unwritten.history_of, sources))
-        dirty = [(x, unwritten.poisoned(x)) for x in sources if use is not _Use.MOVES and unwritten.may_hold_poison(x)]
+        used = [] if use is _Use.MOVES else [x for x in sources if use is not _Use.INDEXES or x is not args[0]]
+        dirty = [(x, unwritten.poisoned(x)) for x in used if unwritten.may_hold_poison(x)]
         dirty = [(x, elements) for x, elements in dirty if elements.any()]
+        if use in (_Use.COMPUTES, _Use.INDEXES):  # before the call, which may fail on it
+            _report(dirty, name, note)
     result = call(func, args, kwargs)
     with DisableTorchFunction():
         outputs = [x for x in tensors_in(args[0] if name == "__setitem__" else result) if unwritten.storage_of(x)]
-        is_test = use is _Use.MAPS and any(x.dtype is torch.bool for x in outputs)
         if use is _Use.ALLOCATES and not asked_by_torch() and "out" not in kwargs:
-            _allocated(result, tally)
-        elif use is _Use.COMPUTES or is_test:
-            for tensor, elements in dirty:
-                _report(tensor, elements, name, tally)
-        elif dirty or use is _Use.MOVES:
-            for output in outputs:
-                for history in histories:
-                    unwritten.track(output, history)
-                if dirty:
-                    _spread(output, [elements for _, elements in dirty], name)
-    if tally.by_place or tally.gaps:
-        note(tally)
+            _allocated(result, note)
+        elif use is _Use.MAPS and any(x.dtype is torch.bool for x in outputs):
+            _report(dirty, name, note)
+        elif use in (_Use.MOVES, _Use.INDEXES) or (dirty and use is not _Use.COMPUTES):
+            for output, history in itertools.product(outputs, histories):
+                unwritten.track(output, history)
+            for output in outputs if dirty and use is not _Use.INDEXES else ():
+                _spread(output, [elements for _, elements in dirty], name)
     return result
 
 
 @contextlib.contextmanager
-def watching(note: Callable[[Tally], None]) -> Iterator[None]:
+def watching(note: Note) -> Iterator[None]:
     """With the stand-ins, on every thread and in backward passes too."""
     watch = functools.partial(_watch, note)
 
