@@ -34,6 +34,11 @@ def after(change):
     return x
 
 
+def as_indices():
+    with pytest.raises(IndexError):
+        torch.ones(16)[partly_written(torch.int64)]
+
+
 FIRST_HALF = torch.arange(16) < 8
 HARMLESS = {
     "cut": lambda: partly_written()[:8].sum(),
@@ -57,7 +62,7 @@ HARMFUL = {
     "mapped": lambda: (partly_written(torch.bfloat16).float() * FIRST_HALF).mean(),
     "multiplied": lambda: partly_written() @ torch.ones(16),
     "through_kernels": lambda: doubled(doubled(partly_written(torch.float16)).clone()).sum(),
-    "as_indices": lambda: pytest.raises(IndexError, lambda: torch.ones(16)[partly_written(torch.int64)]),
+    "as_indices": as_indices,
     "bytes": lambda: doubled(partly_written(torch.int8)).sum(),
 }
 

@@ -37,6 +37,9 @@ def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """A tile-kernel compiler that runs Triton and TileLang kernels on CPUs, GPUs and a simulated Ascend NPU."""
+    from bevel.tools.check.joining import join_check
+
+    join_check()  # a program that is being checked may have started this command
     if sys.stderr and sys.stderr.isatty():
         from bevel.cli import status_line
 

@@ -22,19 +22,6 @@ def take_over() -> None:
     os.environ.pop("TRITON_INTERPRET", None)
     standins.install()
     children.hand_down(stand_ins=True)
-    _join_check()
-
-
-def join_parent() -> None:
-    """For a child, as it starts."""
-    (take_over if children.inheritance().get("stand_ins") else _join_check)()
-
-
-def _join_check() -> None:
-    if told := children.inheritance().get("check"):
-        from bevel.tools.check import checker
-
-        checker.join(**told)
 
 
 def run_program(name: str, args: Sequence[str], is_module: bool = False) -> None:

@@ -9,9 +9,9 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from triton.compiler.errors import CompileTimeAssertionFailure
@@ -31,9 +31,6 @@ from bevel.tools.check.findings import Finding, Related
 from bevel.tools.check.launching import Written
 from bevel.tools.check.refusals import Candidate
 from bevel.tools.check.shadow import Argument
-
-if TYPE_CHECKING:
-    from bevel.tools.check.checker import Checker
 
 Bytes = dict[tuple[int, int], Array]  # by their start and their count
 # As in Triton's own cache, a key's first launch decides which configs survive pruning.
@@ -100,6 +97,16 @@ class Search:
         with self.trying(config, is_repeat=True) as named:
             _put(after)
             return self.launch(named, reset_only=True)
+
+
+class Checker(Protocol):
+    settings: Any
+    searches: list[Search]
+    tuned: dict[Hashable, Any]
+
+    def record(self, findings: Iterable[Finding]) -> None: ...
+    def skip(self, what: str, kernel: str) -> None: ...
+    def ask_triton(self, candidates: Sequence[Candidate]) -> None: ...
 
 
 def _put(contents: Bytes) -> None:

@@ -96,9 +96,7 @@ def _spread(result: Any, masks: list[Array], name: str) -> None:
         unwritten.poison(result, where)
 
 
-def _watch(
-    note: Note, call: Callable[..., Any], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _watch(note: Note, call: Callable[..., Any], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (use := _use_of(name := getattr(func, "__name__", ""))) is _Use.LOOKS:
         return call(func, args, kwargs)
     is_filled = name == "copy_" or kwargs.get("beta") == 0

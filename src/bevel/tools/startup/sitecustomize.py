@@ -12,7 +12,7 @@ _LIBRARIES = ("torch", "triton", "tilelang", "torch_npu", "pypto_pro", "pynvml")
 
 
 def _join() -> None:
-    importlib.import_module("bevel.tools.run").join_parent()
+    importlib.import_module("bevel.tools.check.joining").join_parent()
 
 
 class _Trigger:
