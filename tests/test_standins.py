@@ -256,6 +256,16 @@ def a_graph_records_and_replays():
 
 
 @check
+@torch.inference_mode()
+def a_graph_holds_inference():
+    x, norm = on_gpu(), torch.nn.BatchNorm1d(4).cuda().eval()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = norm(x).T.reshape(-1).half()
+    x.normal_(), graph.replay()
+    assert torch.equal(y, norm(x).T.reshape(-1).half())
+
+
+@check
 def a_graph_holds_a_step_of_training():
     torch.manual_seed(0)
     layers = torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.LayerNorm(4), torch.nn.GELU()
@@ -276,9 +286,10 @@ def a_graph_holds_a_step_of_training():
     for _ in range(2):
         x.normal_(), graph.replay(), step(twin)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
-    graphed = torch.cuda.make_graphed_callables(lambda y: y.sin(), (on_gpu().requires_grad_(),), num_warmup_iters=1)
+    lstm, sample = torch.nn.LSTM(4, 4).cuda().requires_grad_(False), on_gpu().requires_grad_()
+    graphed = torch.cuda.make_graphed_callables(lambda y: lstm(y)[0], (sample,), num_warmup_iters=1)
     graphed(x.requires_grad_()).sum().backward()
-    torch.testing.assert_close(x.grad, x.cos())
+    torch.testing.assert_close(x.grad, torch.autograd.grad(lstm(x)[0].sum(), x)[0])
 
 
 @check

@@ -58,16 +58,28 @@ def _is_on_host(tensor: Any) -> bool:
     return is_surely_on_host(tensor) or marks.is_pinned(tensor)
 
 
-def _operand(value: Any) -> Any:
-    """A number that a host tensor holds becomes an argument of the operator's kernel."""
-    is_number = isinstance(value, _Tensor) and not value.dim() and is_surely_on_host(value)
-    return value.clone() if is_number else frozen(value)
+def _alike(tensor: Any, device: str) -> Any:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
 def _on_meta(value: Any) -> Any:
     if isinstance(value, _Tensor):
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+        return _alike(value, "meta")
     return torch.device("meta") if isinstance(value, torch.device) else value
+
+
+def _storage(tensor: Any) -> int | None:
+    return internals.address_of(tensor.untyped_storage()) if tensor.layout is torch.strided else None
+
+
+def _geometry(tensor: Any) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+@functools.cache
+def _is_composite(operator: Any) -> bool:
+    is_known = internals.dispatch_has_kernel(operator.name())
+    return bool(is_known and dispatcher.key_of_kernel(operator, Key.CPU) == Key.CompositeImplicitAutograd)
 
 
 def _copied(value: Any) -> Any:
@@ -78,7 +90,8 @@ def _replay(operator: Any, args: Any, kwargs: dict[str, Any], buffers: list[Any]
     results = operator(*args, **kwargs)
     for buffer, result in zip(buffers, _leaves(results)):
         if buffer is not None and result is not None:
-            buffer.copy_(result)
+            # Meta kernels give a GPU's shapes. What an operator saves for its backward may have another on the CPU.
+            (buffer if buffer.shape == result.shape else buffer.resize_(result.shape)).copy_(result)
 
 
 def _leaves(value: Any) -> list[Any]:
@@ -90,7 +103,7 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.steps: list[Step] = []
         self.has_failed = False
-        self.pending: set[int] = set()  # the storages that only a replay fills. Marks reach them too late.
+        self.pending: dict[int | None, Any] = {}  # by their storages, the results. Marks reach them too late.
 
     def call(self, dispatch: Callable[..., Any], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """One of PyTorch's functions. On the CPU, its operators would not show that it waits for a GPU."""
@@ -121,9 +134,12 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
         if internals.schema_of(operator).name in python_operators:
             with self:
                 return operator.redispatch(_TO_ITS_KERNEL, *args, **kwargs)
+        if _is_composite(operator):  # in inference mode, it arrives whole. It may be a view, or may copy.
+            with self:
+                return internals.keyed_call_of(operator)(Key.CompositeImplicitAutograd, *args, **kwargs)
         if operator.is_view or torch.Tag.inplace_view in operator.tags or operator in _WITHOUT_WORK:
             return operator(*args, **kwargs)
-        on_gpu = any(is_marked(x) or self._storage(x) in self.pending for x in tensors)
+        on_gpu = any(is_marked(x) or _storage(x) in self.pending for x in tensors)
         if torch.Tag.data_dependent_output in operator.tags:
             if on_gpu:
                 refuse("reading a tensor's value")
@@ -131,9 +147,13 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
             return self._record(operator, args, kwargs)
         return operator(*args, **kwargs)
 
-    @staticmethod
-    def _storage(tensor: Any) -> int:
-        return int(tensor.untyped_storage().data_ptr() or -1) if tensor.layout is torch.strided else -1
+    def _operand(self, value: Any) -> Any:
+        if not isinstance(value, _Tensor):
+            return value
+        if (buffer := self.pending.get(_storage(value))) is not None and _geometry(buffer) == _geometry(value):
+            return buffer  # itself, since a replay may resize it
+        is_number = not value.dim() and is_surely_on_host(value)  # which becomes an argument of the operator's kernel
+        return value.clone() if is_number else frozen(value)
 
     def _record(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         originals, results = self._rehearse(operator, args, kwargs)
@@ -147,13 +167,12 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
                 return result
             if (original := originals.get(id(result))) is not None:
                 return original if original.shape == result.shape else original.resize_(result.shape)
-            buffer = torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device="cpu").zero_()
-            self.pending.update({self._storage(buffer)} - {-1})
-            buffers[-1] = frozen(buffer)
+            buffer = _alike(result, "cpu").zero_()
+            buffers[-1] = self.pending[_storage(buffer)] = frozen(buffer)
             return buffer
 
         results = mapped(placed, results)
-        args, kwargs = mapped(_operand, (args, kwargs))
+        args, kwargs = mapped(self._operand, (args, kwargs))
         self.steps.append(functools.partial(_replay, operator, args, kwargs, buffers))
         return results
 
@@ -170,7 +189,7 @@ class Recorder(internals.TorchDispatchMode):  # type: ignore[misc]
         substitutes: list[object] = []
         try:
             return attempt(_on_meta)
-        except (RuntimeError, NotImplementedError):
+        except RuntimeError:
             has_mask = any(x.dtype in (torch.bool, torch.uint8) for x in tensors_in(*args[1:]))
             if torch.Tag.dynamic_output_shape in operator.tags and (operator is not _aten.index.Tensor or has_mask):
                 refuse(f"`{operator.name()}`, whose shape depends on the data,")

@@ -48,6 +48,9 @@ class CUDAGraph:
         self._pool, recorder = pool or self._pool, capture.Recorder()
         # Inductor's code for the CPU would run at once, unseen.
         self._capturing.enter_context(torch.compiler.set_stance("force_eager"))
+        # oneDNN's recurrent layers pass on a workspace whose size no meta kernel knows.
+        self._capturing.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        torch.backends.mkldnn.enabled = False
         self._capturing.enter_context(register_optimizer_step_pre_hook(_check_optimizer))
         capture.state.recorder = self._capturing.enter_context(recorder)
         self._recorder = recorder

@@ -36,7 +36,7 @@ PRIVATE = {
 }
 _HOMES = {name.lstrip("_"): (owner, name) for owner, names in PRIVATE.items() for name in names.split()}
 schema_of, keyed_call_of = attrgetter("_schema"), attrgetter("_op_dk")  # an operator
-address_of = attrgetter("_cdata")  # a generator
+address_of = attrgetter("_cdata")  # a generator or a storage
 raw_impl_of = attrgetter("m.impl")  # a library, whose public `impl` would keep a script from registering its own kernel
 # Parts of PyTorch that only keep the device's state, and would get it wrong if told that there is no device.
 _TREATED_AS_SCRIPTS = (
