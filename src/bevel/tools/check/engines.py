@@ -116,6 +116,9 @@ class _Program(Lockstep):
         return super().run(region, args)
 
     def step(self, op: Op) -> Sequence[Array]:
+        if meaning := op.kind.meaning:  # most ops, so it is worth going past the base classes
+            values = self.values
+            return [np.asarray(meaning(op, *[x.array if type(x) is Const else values[x] for x in op.args]))]
         if op.kind is ops.CALL:
             return self.call(*(int(self[x]) for x in op.args))
         is_dense = (op.kind is ops.LOAD or op.kind is ops.STORE) and "mask" not in op.named and not op.args[0].shape
