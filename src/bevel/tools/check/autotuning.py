@@ -185,7 +185,8 @@ def _config_for(search: Search, checker: Checker) -> Any:
             known[key] = tuner.prune_configs(search.kwargs)
     if (shapes := (tuner, key, _form(list(named.values())))) not in checker.tuned:
         if (graphs := sys.modules.get("bevel.tools.standins.capture")) and graphs.state.recorder:
-            return known[key][0]  # a CUDA graph would replay the trials too
+            checker.skip("other autotune configs, inside a CUDA graph", tuner.base_fn.__name__)
+            return known[key][0]  # the graph would replay the trials too
         checker.tuned[shapes] = _try_each(search, alike(known[key], tuner.arg_names), checker)
     if is_first and len(known[key]) > 1:
         tuner.pre_hook(named | checker.tuned[shapes].all_kwargs(), reset_only=True)
