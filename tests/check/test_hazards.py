@@ -211,6 +211,20 @@ def test_strides_that_are_ignored(shape):
         )
 
 
+@triton.jit
+def embed(ids, table, out, row, column):
+    i, j = tl.program_id(0), tl.arange(0, 4)
+    tl.store(out + 4 * i + j, tl.load(table + tl.load(ids + i) * row + j * column))
+
+
+def test_strides_that_a_gather_ignores():
+    ids, table, out = torch.tensor([[4, 0, 2], [1, 1, 3]]), torch.randn(4, 5).T, torch.zeros(2, 3, 4)
+    assert found(lambda: embed[(6,)](ids, table, out, *table.stride())) == []
+    for args, name in (((ids, table), "table"), ((ids.T.contiguous().T, table.contiguous()), "ids")):
+        (finding,) = found(lambda: embed[(6,)](*args, out, 4, 1))
+        assert finding.message == f"this load indexes `{name}` as if it were contiguous"
+
+
 def test_a_launch_that_outgrows_the_interpreter_is_undone_and_run_natively(monkeypatch):
     @triton.jit
     def count(x, n):

@@ -57,6 +57,7 @@ HARMLESS = {
 HARMFUL = {
     "summed": lambda: partly_written().sum(),
     "compared": lambda: partly_written() > 0,
+    "tested": lambda: partly_written().nan_to_num().isfinite(),
     "listed": lambda: partly_written(torch.int64).tolist(),
     "joined": lambda: torch.cat([torch.ones(3), partly_written().flip(0)]).max(),
     "mapped": lambda: (partly_written(torch.bfloat16).float() * FIRST_HALF).mean(),

@@ -42,10 +42,10 @@ _NAMES = {
     _Use.ALLOCATES: "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
     _Use.LOOKS: """get size stride dim numel is_contiguous element_size storage_offset zeros_like ones_like full_like
         rand_like randn_like randint_like new_zeros new_ones new_full new_tensor""",
-    _Use.MOVES: "where masked_fill clone nan_to_num isnan isinf isfinite fill zero",
+    _Use.MOVES: "where masked_fill clone fill zero",
     _Use.INDEXES: "getitem index_select gather take take_along_dim",
     _Use.CONVERTS: "to type type_as float double half bfloat16 int long copy",
-    _Use.MAPS: "radd rsub rmul rdiv rtruediv rpow iadd isub imul idiv itruediv truediv floordiv mod and or gelu",
+    _Use.MAPS: "radd rsub rmul rdiv rtruediv rpow iadd isub imul idiv itruediv truediv floordiv mod and or isfinite",
     _Use.COMPUTES: """equal allclose isclose item tolist bool index matmul rmatmul mm bmm mv dot addmm baddbmm einsum
         linear softmax log_softmax cumsum cumprod sort argsort topk norm layer_norm rms_norm normalize cross_entropy
         nll_loss mse_loss cosine_similarity bincount unique conv1d conv2d scaled_dot_product_attention""",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import operator
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,13 +20,13 @@ Pair = tuple[int, int]
 
 
 def paired_sites(numbers: Mapping[Op, int]) -> set[Pair]:
-    """The accesses whose elements meet in one stored value, with no matmul or transposition between."""
+    """The accesses whose elements meet in one stored value or its address, with no matmul or transposition between."""
 
     def sources(value: Value) -> Sequence[Value]:
-        stops = (ops.DOT, ops.TRANSPOSE, ops.GATHER, *ops.ACCESSES)
+        stops = (ops.DOT, ops.TRANSPOSE, ops.GATHER, ops.ATOMIC)
         return flows_into(value) or (value.op.args if value.op and value.op.kind not in stops else ())
 
-    groups = ({op, *(x.op for x in reachable(op.values, sources) if x.op)} for op in numbers if op.values)
+    groups = ({op, *(x.op for x in reachable(op.args, sources) if x.op)} for op in numbers if op.values)
     sites = (sorted(numbers[op] for op in group if op in numbers) for group in groups)
     return {pair for group in sites for pair in itertools.permutations(group, 2)}
 
@@ -53,9 +52,13 @@ def _positions(x: Argument, offsets: Array) -> Array:
     return positions
 
 
+def _inner_sizes(x: Argument) -> set[int]:
+    return {1, *itertools.accumulate((n for n, _ in _axes(x)[::-1]), operator.mul)}
+
+
 def _alignments(small: Argument, large: Argument) -> Iterator[tuple[int, int]]:
     """Each way for one to span neighbouring axes of the other: how many elements it has, and how many lie inside it."""
-    ours, theirs = ({1, *itertools.accumulate((n for n, _ in _axes(x)[::-1]), operator.mul)} for x in (small, large))
+    ours, theirs = _inner_sizes(small), _inner_sizes(large)
     for inner in theirs:
         spanned = {n // inner for n in theirs if inner <= n <= inner * max(ours)}
         if max(ours) in spanned and (ours <= spanned or spanned <= ours):
@@ -96,14 +99,19 @@ class Samples:
         x, y = self.arguments[ours], self.arguments[theirs]
         turns = self.offsets[ours].keys() & self.offsets[theirs].keys()
         mine, other = ([self.offsets[site][turn] for turn in turns] for site in (ours, theirs))
-        is_smaller = math.prod(n for n, _ in _axes(x)) <= math.prod(n for n, _ in _axes(y))
+        is_smaller = max(_inner_sizes(x)) <= max(_inner_sizes(y))
+        my_places, their_places = [_positions(x, at) for at in mine], [_positions(y, at) for at in other]
 
-        def match(mine: list[Array], other: list[Array]) -> bool:
-            small, large = (mine, other) if is_smaller else (other, mine)
+        def match(mine: list[Array], other: list[Array], alignments: list[tuple[int, int]]) -> bool:
+            pairs = list(zip(mine, other) if is_smaller else zip(other, mine))
             return any(
-                all(_in_order_of_use(a) == _in_order_of_use(b // inner % count) for a, b in zip(small, large))
-                for count, inner in (_alignments(x, y) if is_smaller else _alignments(y, x))
+                all(_in_order_of_use(a % count) == _in_order_of_use(b // inner % count) for a, b in pairs)
+                for count, inner in alignments
             )
 
-        my_places, their_places = [_positions(x, at) for at in mine], [_positions(y, at) for at in other]
-        return (match(mine, their_places) or match(mine, other)) and not match(my_places, their_places)
+        whole = list(_alignments(x, y) if is_smaller else _alignments(y, x))
+        rows = [(n, 1) for n, _ in _axes(x)[-1:] if n == _axes(y)[-1][0]]  # all that a gather of rows leaves in step
+        return not match(my_places, their_places, whole) and any(
+            (match(mine, their_places, ways) or match(mine, other, ways)) and not match(my_places, their_places, ways)
+            for ways in (whole, rows)
+        )
