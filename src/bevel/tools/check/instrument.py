@@ -176,7 +176,6 @@ class _Instrumenter(Follower):
             Trait.IN_LOOP: self.loop is not None,
             Trait.UPDATES: op in self.updates,
             Trait.NARROW_SCOPE: op.attrs.get("scope") == "cta",
-            Trait.RELEASES: op in self.sync.releases,
             Trait.MAY_READ_POISON: op in self.poisoned,
             Trait.NEEDS_WORD: op in self.poisoned and op.result.dtype.bits < (16 if op.result.dtype.is_float else 32),
         }

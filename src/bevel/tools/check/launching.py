@@ -28,6 +28,8 @@ from bevel.tools.check.kernels import Variant
 from bevel.tools.check.ordering import Ordering
 from bevel.tools.check.records import (
     CLOCK_SHIFT,
+    LANE_SHIFT,
+    LANES,
     MAX_SITES,
     SITE_SHIFT,
     STATE_SIZE,
@@ -165,16 +167,25 @@ class CheckedLaunch:
             self.ordering.acquire(self.atomics)
 
     def on_release(self, number: int, program: int) -> None:
-        state, stamp = self.state, int(self.state[State.LAST_WRITE])
-        if self.atomics and state[State.HAS_WARPS] and stamp >> CLOCK_SHIFT > state[State.BARRIER]:
-            message = f"other programs are let in before all the lanes of this {wording.noun(self.stamped(stamp))} land"
-            related = self.related(self.site, "one thread does this, with no barrier before it")
-            self.record("missing-barrier", self.stamped(stamp), message, related=related)
-        self.ordering.release(self.atomics)
+        self.ordering.release(self.atomics, int(self.state[State.BARRIER]), int(self.state[State.SITE]))
         self.start_segment(program)
 
-    def on_is_ordered(self, then: int, program: int) -> None:
-        self.state[State.ORDERED_FROM], self.state[State.ORDERED_UNTIL] = self.ordering.ordered_range(then)
+    def on_is_ordered(self, stamp: int, program: int) -> None:
+        """One thread makes a release, so it speaks for the other lanes' accesses only up to the last barrier."""
+        start, end = self.ordering.ordered_range(then := stamp >> CLOCK_SHIFT)
+        release = self.ordering.last_release(then) if end and self.state[State.HAS_WARPS] else None
+        if release and then < release.barrier:
+            end = min(end, release.barrier)
+        elif release:
+            start, end, theirs = then, then + 1, self.stamped(stamp)
+            actions = {theirs.action, self.site.action} - {Action.POLL}
+            if stamp >> LANE_SHIFT & LANES - 1 and (Action.WRITE in actions or len(actions) > 1):
+                message = f"another program is let in before all the lanes of this {wording.noun(theirs)} are done"
+                related = self.related(self.kernel.sites[release.site], "one thread lets it in, after no barrier")
+                related += self.related(self.site, "that program touches the same element here")
+                self.record("missing-barrier", theirs, message, related=related)
+                end = self.ordering.ordered_range(then)[1]
+        self.state[State.ORDERED_FROM], self.state[State.ORDERED_UNTIL] = start, end
 
     def ids(self, program: int) -> tuple[int, ...]:
         return tuple(map(int, np.unravel_index(program, self.attempt.grid, order="F")))

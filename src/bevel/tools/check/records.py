@@ -23,21 +23,20 @@ class State(enum.IntEnum):
     HAS_WARPS = 8  # whether a program's threads can drift apart
     BARRIER = 9  # the time of the program's last barrier, or of its start
     EXCHANGE = 10  # that of the last op for which each thread needs what the others have loaded
-    LAST_WRITE = 11  # the stamp of the last write by any lane but the first
-    SITES = 12  # this and the following are addresses
-    ADDRESSES = 13  # of each element; after those, the stamp that each element conflicts with
-    VALUES = 14  # the bits that each element writes
-    VERDICTS = 15
-    ORIGINS = 16  # the site that each element's taint came from
-    QUICK = 17  # for each site, a start and a size within which no element needs the scan
-    STARTS = 18  # the clock at the start of each program
-    SCAN = 19
-    SCAN_ARGUMENTS = 20
-    HANDLER = 21  # the Python function that takes events
-    PYTHON = 22  # the native function that calls it
-    PROGRAM = 23
-    LANE = 24  # the number of the running iteration of a parallel loop
-    ITERATION = 25  # its indices
+    SITES = 11  # this and the following are addresses
+    ADDRESSES = 12  # of each element; after those, the stamp that each element conflicts with
+    VALUES = 13  # the bits that each element writes
+    VERDICTS = 14
+    ORIGINS = 15  # the site that each element's taint came from
+    QUICK = 16  # for each site, a start and a size within which no element needs the scan
+    STARTS = 17  # the clock at the start of each program
+    SCAN = 18
+    SCAN_ARGUMENTS = 19
+    HANDLER = 20  # the Python function that takes events
+    PYTHON = 21  # the native function that calls it
+    PROGRAM = 22
+    LANE = 23  # the number of the running iteration of a parallel loop
+    ITERATION = 24  # its indices
 
 
 STATE_SIZE = State.ITERATION + MAX_AXES
@@ -50,7 +49,6 @@ class Trait(enum.IntFlag):
     IN_LOOP = enum.auto()
     UPDATES = enum.auto()  # a write of something added to the element's old value
     NARROW_SCOPE = enum.auto()  # an atomic that is indivisible only within its program
-    RELEASES = enum.auto()
     MAY_READ_POISON = enum.auto()
     NEEDS_WORD = enum.auto()  # its elements are so short that data would often look like poison
     SAMPLED = enum.auto()  # Python is shown its addresses first

@@ -71,7 +71,7 @@ def _is_unordered(state, stamp, now, earliest, segment, loop):
         answer = True
         if _field(state, State.IS_SYNCHRONISED)[0]:
             if not _field(state, State.ORDERED_FROM)[0] <= then < _field(state, State.ORDERED_UNTIL)[0]:
-                _ask_python(state, Event.IS_ORDERED, then)
+                _ask_python(state, Event.IS_ORDERED, stamp)
             answer = not _field(state, State.ORDERED_FROM)[0] <= then < _field(state, State.ORDERED_UNTIL)[0]
     return +answer
 
@@ -191,9 +191,6 @@ def _scan(state: INT64):  # type: ignore[valid-type]
                             conflict = seen
                     if not follows_read and action != Action.POLL:
                         read[0] = stamp | is_atomic
-                if lane != 0 and (is_atomic or action == Action.WRITE) and is_on_chip == 0:  # noqa: SIM102
-                    if not _has(traits, Trait.RELEASES):
-                        _field(state, State.LAST_WRITE)[0] = stamp
                 if conflict != 0 or early != 0:
                     verdict[0] |= Verdict.RACE if conflict else Verdict.NO_BARRIER
                     _field(addresses, elements + element)[0] = conflict if conflict else early
