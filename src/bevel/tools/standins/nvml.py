@@ -10,6 +10,7 @@ from ctypes import POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from bevel.frontends.triton import device
+from bevel.frontends.triton.ascend_mode import MODE
 from bevel.tools.standins.internals import asked_by_torch, wrap
 
 _SUCCESS, _INVALID_ARGUMENT, _NOT_SUPPORTED, _NOT_FOUND, _INSUFFICIENT_SIZE = 0, 2, 3, 6, 7
@@ -104,7 +105,7 @@ class _Library(ctypes.CDLL):
 
 def _load(original: Callable[..., None], library: Any, /, name: Any, *args: Any, **kwargs: Any) -> None:
     is_nvml = isinstance(name, str | bytes | os.PathLike) and "libnvidia-ml.so" in os.fsdecode(name)
-    if is_nvml and not asked_by_torch():
+    if is_nvml and not (asked_by_torch() or MODE.uses_npu):
         library.__class__, name = _Library, None
     original(library, name, *args, **kwargs)
 
