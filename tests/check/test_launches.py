@@ -1,5 +1,8 @@
 """Autotuners under `check`, and launches that a GPU would refuse."""
 
+import ctypes
+import signal
+
 import pytest
 import torch
 import triton
@@ -90,6 +93,17 @@ def test_shared_memory_is_what_triton_would_need_on_the_card():
     for stages, count in (((4, 2), 0), ((4, 3), 1)):
         kernel = triton.autotune([triton.Config({}, num_stages=n) for n in stages], key=[])(matmul)
         assert len(refusals(kernel, 64, 256)) == count
+
+
+def test_tritons_compiler_leaves_signal_handlers_alone():
+    def handler():
+        ctypes.CDLL(None).sigaction(signal.SIGINT, None, action := (ctypes.c_void_p * 32)())
+        return action[0]
+
+    refusals(matmul, 64, 256, num_stages=3)
+    left = handler()
+    signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT))
+    assert left == handler()
 
 
 def test_tritons_own_refusals_are_passed_on():

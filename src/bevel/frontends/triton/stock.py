@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import dataclasses
+import signal
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import triton
@@ -20,6 +23,7 @@ from bevel.runtime.cards import Card
 
 # How far to compile. Each takes several times as long as the one before.
 Depth = Literal["options", "front end", "shared memory", "binary"]
+_SIGACTION_BYTES = 256  # more than any C library needs
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "clc")
 
 
@@ -57,6 +61,21 @@ def _compile(src: Any, card: Card, depth: Depth, chosen: dict[str, Any]) -> Answ
         return Answer(str(error).partition("\n")[0])
 
 
+@contextlib.contextmanager
+def _keeping_signal_handlers() -> Iterator[None]:
+    """MLIR's pass manager leaves LLVM's handlers behind. After a Ctrl-C, those turn a wild address into a hang."""
+    sigaction = ctypes.CDLL(None).sigaction
+    actions = {number: ctypes.create_string_buffer(_SIGACTION_BYTES) for number in signal.Signals}
+    for number, action in actions.items():
+        sigaction(number, None, action)
+    try:
+        yield
+    finally:
+        for number, action in actions.items():
+            sigaction(number, action, None)
+
+
+@_keeping_signal_handlers()
 def _shared_bytes(src: Any, backend: Any, options: Any, depth: Depth) -> int:
     module, _context = internals.run_front_end(src, backend, options)
     stages, metadata = dict[str, Any](), {"target": backend.target, **dataclasses.asdict(options)}
