@@ -30,7 +30,7 @@ def checking() -> None:
     theirs, rows, speedups = json.loads(peer.stdout), [], []
     for name, make in JOBS.items():
         job = make(Setting("cpu", "cpu"))
-        with bevel.checking() as checker:
+        with bevel.checking(gpu="none") as checker:  # the tiles are sized for a CPU
             start = time.perf_counter()
             job.launch()
             first, mine = time.perf_counter() - start, burst(job.launch, 3)

@@ -24,6 +24,7 @@ from timing import table
 import bevel
 from bevel.passes.runner import Options
 from bevel.targets.gpu.nvidia.driver import driver_api
+from bevel.tools.check import engines
 from bevel.tools.lowering import emit_stage, kernels_of
 
 TARGETS = ("reference", "cpu", "check", "cuda", "cuda-sim", "ascend-a2", "ascend-950")
@@ -56,7 +57,8 @@ def first_launch(kernel, target: str) -> None:
     if target == "cuda":
         driver_api.compile_source(emit_stage(ir_of(kernel), target, "source", Options(arch="sm_90a")), "sm_90a")
     elif target == "check":
-        with bevel.checking(raises=False):
+        engines._COMPILING_AN_OP = 0  # or so small a launch would be interpreted
+        with bevel.checking(raises=False, gpu="none"):
             launch(*ARGS)
     else:
         launch(*ARGS)
