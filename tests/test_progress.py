@@ -33,6 +33,10 @@ try:
 except KeyboardInterrupt:
     print("and the rest")
 """
+INTERRUPTED = (
+    "bevel check: 0 errors, 0 warnings in 1 launch of 1 kernel\r\n"
+    "  not checked: the rest of a launch that was interrupted, in `endless`\r\n"
+)
 EAGER = "from bevel.cli import main, status_line; status_line.DELAY = 0.05; main.main()"
 DRAWN = re.compile(r"(?:\x1b7\x1b\[\?7l\x1b\[K[^\n]*?\x1b\[\?7h\x1b8)+\x1b\[K")  # with the cursor put back, then erased
 
@@ -48,7 +52,7 @@ def read_until(terminal, text, wanted):
     ("command", "status", "last"),
     [
         (["run", "--target", "reference"], "simulating endless (1/3 programs)", ""),
-        (["check"], "checking endless (1/3 programs)", "bevel check: 0 errors, 0 warnings in 1 launch\r\n"),
+        (["check"], "checking endless (1/3 programs)", INTERRUPTED),
     ],
     ids=["simulated", "checked"],
 )

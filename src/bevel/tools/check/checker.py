@@ -150,6 +150,10 @@ class Checker:
         except BevelError as error:  # the program may catch it, and go on
             tally.skip(f"a launch that failed with `{error.name}`", kernel.name)
             raise
+        except KeyboardInterrupt:
+            tally.launches, tally.trials = config is None, config is not None
+            tally.skip("the rest of a launch that was interrupted", kernel.name)
+            raise
         finally:
             for finding in tally.by_place.values():
                 finding.notes += [f"with the autotune config {config.kwargs}"] if config else []

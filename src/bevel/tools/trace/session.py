@@ -68,6 +68,8 @@ class Session:
             verifier.check_passes()
         if not verifier or trace.wrong or trace.failure:  # told first, as the launch may now crash
             self._publish(trace)
+            if trace.failure and getattr(trace.failure.error, "name", None) == "internal":
+                raise trace.failure.error  # a launch verifies only the last IR, in which this may not show
             return self._proceed(trace, proceed)
         try:
             if not (failed := self._proceed(trace, proceed)):
